@@ -1,0 +1,5 @@
+"""Gravitational waves: the standard population models, default priors and file layouts."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,83 @@
+"""Distributions of redshift: a merger rate ψ(z) per comoving volume and source-frame time."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions.constraints import positive, real
+
+from .cosmology import PLANCK15_GWPOPULATION, as_cosmology
+from .distributions import Bounded, draw_by_rejection
+
+_DEGREE = 14
+
+
+class _Redshift(Bounded):
+    """``p(z) ∝ ψ(z) (dVc/dz) / (1 + z)`` up to ``z_max``."""
+
+    pytree_aux_fields = ("high", "cosmology")
+    low = 0.0
+
+    def __init__(self, parameters: tuple[Any, ...], z_max: float, cosmology: Any) -> None:
+        self.high, self.cosmology = z_max, as_cosmology(cosmology)
+        super().__init__(*parameters)
+
+    def _log_rate(self, z: Array) -> Array:
+        raise NotImplementedError
+
+    def _log_shape(self, z: Array) -> Array:
+        """The log of the density over z², up to a constant."""
+        reach = float(np.log1p(self.high))
+
+        def log_volume(x: np.ndarray) -> np.ndarray:
+            z = np.expm1((x + 1) / 2 * reach)
+            return np.log(self.cosmology.volume_per_redshift(z) / z**2 / (1 + z))
+
+        # A polynomial in log(1 + z) is right to 1e-8, and compiles much faster than a table.
+        series = np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(log_volume, _DEGREE))
+        x, total = 2 / reach * jnp.log1p(z) - 1, jnp.zeros(())
+        for coefficient in series[::-1].tolist():
+            total = total * x + coefficient
+        return total + self._log_rate(z)
+
+    def _log_prob(self, value: Array) -> Array:
+        z, weights = self._quadrature(0, self.high, 96)
+        return 2 * jnp.log(value) + self._log_shape(value) - jnp.log((weights * z**2 * jnp.exp(self._log_shape(z))).sum(0))
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        # The margin covers any peak between the nodes.
+        ceiling = self._log_shape(self._quadrature(0, self.high, 96)[0]).max(0) + 0.05
+
+        def propose(key: Array) -> tuple[Array, Array]:
+            z = self.high * jnp.cbrt(jax.random.uniform(key, self.shape(sample_shape)))
+            return z, self._log_shape(z) - ceiling
+
+        return draw_by_rejection(key, propose)
+
+
+class PowerLawRedshift(_Redshift):
+    """A rate ``ψ = (1 + z)^lamb``."""
+
+    arg_constraints = {"lamb": real}
+
+    def __init__(self, lamb: Any, z_max: float = 2.3, cosmology: Any = PLANCK15_GWPOPULATION) -> None:
+        super().__init__((lamb,), z_max, cosmology)
+
+    def _log_rate(self, z: Array) -> Array:
+        return self.lamb * jnp.log1p(z)
+
+
+class MadauDickinsonRedshift(_Redshift):
+    """A rate ``ψ ∝ (1 + z)^gamma / [1 + ((1 + z) / (1 + z_peak))^kappa]``. Some papers call this kappa gamma + kappa."""
+
+    arg_constraints = {"gamma": real, "kappa": real, "z_peak": positive}
+
+    def __init__(
+        self, gamma: Any, kappa: Any, z_peak: Any, z_max: float = 2.3, cosmology: Any = PLANCK15_GWPOPULATION
+    ) -> None:
+        super().__init__((gamma, kappa, z_peak), z_max, cosmology)
+
+    def _log_rate(self, z: Array) -> Array:
+        return self.gamma * jnp.log1p(z) - jnp.logaddexp(self.kappa * (jnp.log1p(z) - jnp.log1p(self.z_peak)), 0)

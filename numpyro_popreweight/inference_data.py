@@ -1,0 +1,138 @@
+"""ArviZ's containers and routines. This is the one place that tells ArviZ 0.x from 1.x."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import arviz as az
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpyro.infer import MCMC
+
+from .errors import InputError, listing
+
+Groups = dict[str, xr.Dataset]
+SAMPLE_DIMS = ("chain", "draw")
+
+_HAS_INFERENCE_DATA = az.__version__.startswith("0.")
+_CONTAINERS = (xr.DataTree, az.InferenceData) if _HAS_INFERENCE_DATA else (xr.DataTree,)
+_FEWEST_FOR_PARETO = 50
+
+
+def is_fit(source: Any) -> bool:
+    """Whether this is an InferenceData, a DataTree or an MCMC."""
+    return isinstance(source, (*_CONTAINERS, MCMC))
+
+
+def groups_of(source: Any) -> Groups:
+    """The groups of any form of fit. They share the source's arrays, which are never written to."""
+    if isinstance(source, xr.DataTree):
+        nodes = {name: node for name, node in source.subtree_with_keys if name != "."}
+        return {name: node.to_dataset() for name, node in (nodes or {"posterior": source}).items()}
+    if isinstance(source, _CONTAINERS):
+        return {name: source[name].copy(deep=False) for name in source.groups()}
+    if isinstance(source, MCMC):
+        if source.last_state is None:
+            raise InputError("This MCMC has no draws yet. Call its run method first.")
+        return {
+            "posterior": dataset_of(source.get_samples(group_by_chain=True)),
+            "sample_stats": dataset_of({"diverging": source.get_extra_fields(True).get("diverging")}),
+        }
+    if isinstance(source, xr.Dataset):
+        return {"posterior": source.copy(deep=False)}
+    if isinstance(source, Mapping | pd.DataFrame):
+        draws = {str(name): np.asarray(values) for name, values in source.items() if name not in SAMPLE_DIMS}
+        lengths = {name: x.shape[0] for name, x in draws.items() if x.ndim}
+        if len(set(lengths.values())) != 1:
+            raise InputError(f"Each hyperparameter needs the same number of draws, on its first axis; got {lengths}.")
+        count = max(lengths.values())
+        return {"posterior": dataset_of({name: (x if x.ndim else np.full(count, x))[None] for name, x in draws.items()})}
+    raise InputError(
+        f"A {type(source).__name__} is not a fit. Pass an InferenceData, a DataTree, an MCMC, a Dataset, "
+        "or a DataFrame or dict of draws. For a file, use load or read_posterior."
+    )
+
+
+def posterior_of(source: Any) -> xr.Dataset:
+    """The posterior of any form of fit, with ``chain`` and ``draw`` dimensions."""
+    posterior = group(source, "posterior", "Pass the result of a fit")
+    if "draw" not in posterior.dims:
+        raise InputError(f"The posterior needs a 'draw' dimension; it has {listing(posterior.dims)}. Rename or unstack.")
+    if "chain" not in posterior.dims:
+        posterior = posterior.expand_dims("chain")
+    if not posterior.sizes["chain"] * posterior.sizes["draw"]:
+        raise InputError("The posterior has no draws.")
+    return posterior
+
+
+def group(source: Any, name: str, advice: str = "Call reweight first, and pass what it returns") -> xr.Dataset:
+    """One group, or an error that says where it comes from."""
+    groups = groups_of(source)
+    if name not in groups:
+        raise InputError(f"There is no {name!r} group, only {listing(groups)}. {advice}.")
+    return groups[name]
+
+
+def container(groups: Groups, like: Any = None) -> Any:
+    """Groups in the kind of container that ``like`` is, or else in the installed ArviZ's own."""
+    attrs = dict(like.attrs) if isinstance(like, _CONTAINERS) else {}
+    groups = {name: dataset for name, dataset in groups.items() if dataset.variables or dataset.attrs}
+    if _HAS_INFERENCE_DATA and not isinstance(like, xr.DataTree):
+        return az.InferenceData(attrs=attrs, **groups)
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
+
+
+def dataset_of(arrays: Mapping[str, Any], dims: tuple[str, ...] = SAMPLE_DIMS, **coords: Any) -> xr.Dataset:
+    """Label arrays whose leading axes are ``dims``. Further axes are named as ArviZ names them."""
+    dataset = xr.Dataset(
+        {
+            name: ((*dims, *(f"{name}_dim_{i}" for i in range(np.ndim(x) - len(dims)))), np.asarray(x))
+            for name, x in arrays.items()
+            if x is not None
+        },
+        coords,
+    )
+    return dataset.assign_coords({dim: np.arange(n) for dim, n in dataset.sizes.items() if dim not in dataset.coords})
+
+
+def flat_draws(dataset: xr.Dataset) -> dict[str, np.ndarray]:
+    """Each numeric variable with its draws on one axis, chain after chain."""
+    sizes = {dim: dataset.sizes[dim] for dim in SAMPLE_DIMS}
+    flat = {}
+    for name, array in dataset.items():
+        if array.dtype.kind in "biuf":
+            values = array.variable.set_dims({**sizes, **array.sizes}).transpose(*SAMPLE_DIMS, ...).values
+            flat[str(name)] = values.reshape(sizes["chain"] * sizes["draw"], *values.shape[2:])
+    return flat
+
+
+def pareto_k(weights: np.ndarray) -> float:
+    """The shape of the weights' tail (Vehtari et al. 2024). It is -inf for bounded weights and NaN for too few."""
+    positive = weights[weights > 0]
+    if len(positive) < _FEWEST_FOR_PARETO:
+        return np.nan
+    tail = int(min(len(positive) / 5, 3 * len(positive) ** 0.5))
+    largest = np.partition(positive, -tail)[-tail:]
+    # Both ArviZ versions fail on ties, which are the best case.
+    if np.count_nonzero(largest > largest.min() * (1 + 1e-9)) < 5 or np.median(largest) > largest.max() * (1 - 1e-9):
+        return -np.inf
+    with np.errstate(all="ignore"):
+        if _HAS_INFERENCE_DATA:
+            return float(az.psislw(np.log(positive))[1])
+        from arviz_stats.base import array_stats
+
+        return float(array_stats.psislw(-np.log(positive))[1])
+
+
+def convergence(posterior: xr.Dataset) -> pd.DataFrame:
+    """The worst R-hat and bulk ESS of each variable that varies. One chain is compared with itself, half to half."""
+    varying = posterior[[name for name, x in posterior.items() if x.size and x.std(SAMPLE_DIMS).max() > 0]]
+    if varying.sizes.get("chain") == 1:
+        half = varying.sizes["draw"] // 2
+        halves = [varying.isel(draw=slice(start, start + half)) for start in (0, half)]
+        varying = xr.concat([x.drop_vars(SAMPLE_DIMS) for x in halves], "chain")
+    if not varying or varying.sizes["draw"] < 4:
+        return pd.DataFrame({"r_hat": np.inf, "ess": 0}, index=list(posterior))
+    with np.errstate(all="ignore"):
+        r_hat, ess = az.rhat(varying), az.ess(varying)
+    return pd.DataFrame([(float(r_hat[n].max()), float(ess[n].min())) for n in varying], list(varying), ["r_hat", "ess"])

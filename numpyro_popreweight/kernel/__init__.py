@@ -1,0 +1,1 @@
+"""Pure JAX: arrays and traced functions in, arrays out."""

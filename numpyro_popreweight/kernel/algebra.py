@@ -1,0 +1,131 @@
+"""Identities that take logarithms, powers and divisions out of a density's inner loop.
+
+Each changes a weight by rounding error only.
+"""
+
+from collections import Counter, defaultdict
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .graph import Node, ancestry, apply, inline, rewrite
+
+_MOST_FACTORS = 24  # Each is at most 4, so that their product stays far from overflow.
+
+
+def open_calls(output: Node) -> Node:
+    """Open functions such as ``xlogy`` where they act on samples, so that their parts can be moved."""
+
+    def rule(node: Node) -> Node:
+        if node.op != "custom_jvp_call" or node.kinds <= {"hyper"}:
+            return node
+        body = node.params["call_jaxpr"]
+        if getattr(body, "jaxpr", body).debug_info.func_name == "logaddexp":
+            return apply(_logaddexp, *node.operands)
+        opened = inline(body, node.operands)[node.result]
+        # A solver's loop cannot be differentiated without its custom rule.
+        return node if any(x.op == "while" for x in ancestry(opened, node.operands)) else open_calls(opened)
+
+    return rewrite(output, rule)
+
+
+def cheapen(output: Node) -> Node:
+    """Turn powers into exponentials, and division by a per-sample or per-draw value into multiplication."""
+
+    def rule(node: Node) -> Node:
+        if not node.mixed or any(x.dtype.kind != "f" for x in node.operands):
+            return node
+        if node.op == "pow":
+            return apply(_power, *node.operands)
+        if node.op == "div" and node.operands[1].kinds and not node.operands[1].mixed:
+            return apply(lambda above, below: above * (1 / below), *node.operands)
+        return node
+
+    return rewrite(output, rule)
+
+
+def split_logs(log_density: Node) -> tuple[Node, Node]:
+    """Write a density as ``factor * exp(exponent)``, so that no logarithm is taken only to be undone.
+
+    The factor stays near 1, and the exponent carries the range. Terms that cancel are dropped, and those that
+    depend on the sample alone, or on the hyper draw alone, are added up outside the loop.
+    """
+    terms, conditions = _as_sum(log_density)
+    logs = {node: times for node, times in terms.items() if node.mixed and node.op in ("log", "log1p")}
+    logs = dict(list(logs.items())[:_MOST_FACTORS])
+    plain = [node for node in terms if node not in logs]
+
+    def combine(values: list[Array], arguments: list[Array], tests: list[Array]) -> tuple[Array, Array]:
+        addends, allowed = defaultdict(list), defaultdict(list)
+        for node, value in zip(plain, values, strict=True):
+            addends[node.kinds].append(value if terms[node] == 1 else terms[node] * value)
+        one = jnp.ones((), log_density.dtype)
+        above, below = [one], [one]
+        for (node, times), argument in zip(logs.items(), arguments, strict=True):
+            if node.op == "log1p" or not _near_one(node.operands[0]):
+                exponent, argument = _scientific(1 + argument if node.op == "log1p" else argument)
+                addends[node.kinds].append(times * exponent)
+            (above if times > 0 else below).extend([argument] * abs(times))
+        for (node, wanted), test in zip(conditions, tests, strict=True):
+            allowed[node.kinds].append(test if wanted else ~test)
+        inside = _reduce_groups(jnp.logical_and, allowed, True)
+        factor = reduce(jnp.multiply, above) / reduce(jnp.multiply, below)
+        return jnp.where(inside, _reduce_groups(jnp.add, addends, 0 * one), -jnp.inf), jnp.where(inside, factor, 1)
+
+    return apply(combine, plain, [node.operands[0] for node in logs], [node for node, _ in conditions])
+
+
+def _as_sum(total: Node) -> tuple[dict[Node, int], list[tuple[Node, bool]]]:
+    """How often each term is added, and the conditions that must hold for the total not to be -inf."""
+    times, conditions = Counter({total: 1}), []
+    for node in reversed(ancestry(total)):
+        if not (node.mixed and times[node]):
+            continue
+        signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(node.op)
+        if node.op == "select_n" and node.operands[0].dtype == bool and times[node] > 0:
+            impossible = [case.value == -np.inf for case in node.operands[1:]]
+            if any(impossible):
+                signs = (0, 0, 1) if impossible[0] else (0, 1, 0)
+                conditions.append((node.operands[0], bool(impossible[0])))
+        if signs:
+            count = times.pop(node)
+            for operand, sign in zip(node.operands, signs, strict=True):
+                times[operand] += sign * count
+    return {node: count for node, count in times.items() if count}, conditions
+
+
+def _reduce_groups(operation: Any, groups: dict[Any, list[Array]], empty: Any) -> Array:
+    return reduce(operation, [reduce(operation, group) for group in groups.values()] or [empty])
+
+
+def _near_one(node: Node) -> bool:
+    return node.op == "clamp" and [bound.value for bound in node.operands[::2]] == [0.5, 4]
+
+
+def _logaddexp(a: Array, b: Array) -> Array:
+    larger, smaller = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
+    gap = jnp.where(smaller == -jnp.inf, -jnp.inf, smaller - larger)
+    # The clamp never acts. It tells `split_logs` that the factor is near 1.
+    return larger + jnp.log(lax.clamp(0.5, 1 + jnp.exp(gap), 4.0))
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    size = jnp.exp(jnp.where(exponent == 0, 0, exponent * jnp.log(jnp.abs(base))))
+    whole = lax.stop_gradient(exponent)
+    sign = jnp.where(whole == jnp.floor(whole), 1 - 2 * (whole % 2), jnp.nan)
+    return jnp.where(base < 0, sign, 1) * size
+
+
+def _scientific(x: Array) -> tuple[Array, Array]:
+    """``x`` as ``exp(exponent) * factor``, read from its bits, with the factor between 1 and 2."""
+    kind = jnp.finfo(x.dtype)
+    bias = kind.maxexp - 1
+    stored = jnp.minimum(lax.bitcast_convert_type(lax.stop_gradient(x), f"int{kind.bits}") >> kind.nmant, 2 * bias - 1)
+    factor = x * lax.bitcast_convert_type((2 * bias - stored) << kind.nmant, x.dtype)
+    regular = (x > 0) & (x < jnp.inf)
+    irregular = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, jnp.inf, jnp.nan))
+    exponent = (stored - bias).astype(x.dtype) * float(np.log(2))
+    return jnp.where(regular, exponent, irregular), jnp.where(regular, factor, 1)

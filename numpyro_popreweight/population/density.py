@@ -1,0 +1,90 @@
+"""A population given as a plain function."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+
+from ..catalog import as_names
+from ..errors import InputError, about, listing
+from ..events import Form
+from ..kernel.graph import placeholder, placeholders
+from ..kernel.stages import Stages
+from ..kernel.tracing import trace_per_sample
+from .core import Layout, Population
+from .sites import survey, without_sites
+
+
+@dataclass(frozen=True)
+class Density:
+    """A population given by its log density.
+
+    Parameters
+    ----------
+    log_density
+        ``log_density(event, hyper)``, in ``jax.numpy``, for one sample or for arrays of them. ``event`` holds the
+        columns (not the prior, which is divided out for you) and covariates. ``hyper`` holds one draw of every
+        variable of the posterior. It need not be normalised for `reweight`, or wherever ξ comes from
+        `Injections`. To fit or to add new events without those, it must be.
+    hyperprior
+        A NumPyro model of the hyperparameters, needed only to fit. It gets ``model_args`` and ``model_kwargs``.
+    parameters
+        The columns that it is a density in. By default these are the columns that it reads; they must be named
+        where the catalog's prior covers several parameters separately.
+
+    Examples
+    --------
+    >>> population = Density(lambda event, hyper: dist.Normal(hyper["mu"], hyper["tau"]).log_prob(event["theta"]))
+    """
+
+    log_density: Callable[[dict[str, Any], dict[str, Any]], Any]
+    _: KW_ONLY
+    hyperprior: Callable[..., Any] | None = None
+    parameters: Sequence[str] | None = None
+
+
+def read_density(
+    density: Density,
+    layout: Layout,
+    posterior: dict[str, Form] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    parameters: list[str] | None,
+) -> Population:
+    """Trace a `Density`."""
+    hyperprior = None
+    if posterior is None:
+        if density.hyperprior is None:
+            raise InputError("To fit a Density, give it hyperprior=, a NumPyro model of the hyperparameters.")
+        model = partial(density.hyperprior, *args, **kwargs)
+        posterior = {name: Form(x.shape, x.dtype) for name, x in survey(model).items() if x.kind != "factor"}
+        hyperprior = without_sites(model, ())
+
+    def log_density(event: dict[str, Any], hyper: dict[str, Any]) -> Any:
+        return jnp.asarray(density.log_density(event, hyper), float)
+
+    columns = {name: layout.column(name) for name in layout.forms}
+    hyper = {name: placeholder("hyper", name, *form) for name, form in posterior.items()}
+    with about("The Density"):
+        try:
+            node = trace_per_sample(log_density, columns, layout.covariate_inputs(), hyper)
+        except KeyError as error:
+            raise InputError(
+                f"it asks for {error}, but `event` holds {listing([*columns, *layout.covariates], 30)} and `hyper` "
+                f"holds {listing(hyper, 30)}. The default prior is not passed: it is divided out for you."
+            ) from error
+        read = [name for name in columns if name in placeholders(node, "sample")]
+        if parameters is None and density.parameters is not None:
+            parameters = as_names(density.parameters)
+        if parameters is None and len(layout.covers) > 1:
+            raise InputError(
+                f"the prior covers {listing(layout.covers)} separately, so say which of them the population replaces: "
+                "Density(..., parameters=[...])."
+            )
+        if not (parameters or read):
+            raise InputError(f"it reads none of the columns {listing(columns)}. It is called as f(event, hyper).")
+        for name in parameters or ():
+            layout.column(name)
+    return Population(tuple(dict.fromkeys(parameters or read)), Stages(node), hyperprior)

@@ -1,0 +1,96 @@
+"""What a fit remembers of its events, and what `reweight` concludes from it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from .errors import InputError, listing
+from .inference_data import SAMPLE_DIMS, Groups
+
+GROUP = "population_fit"
+_STANDARD_ERRORS = 4
+_ROUNDING = 1e-3  # In log Z. It allows for a fit in float32.
+
+
+class Record(NamedTuple):
+    """Each event's log Z as the fit computed it, by event and flat draw."""
+
+    log_evidence: dict[str, np.ndarray]
+    variance: dict[str, np.ndarray]
+    log_selection: np.ndarray | None
+
+    @classmethod
+    def of_fit(cls, groups: Groups, posterior: xr.Dataset) -> "Record | None":
+        """The record that `fit` left, for the draws that the posterior still has."""
+        if GROUP not in groups:
+            return None
+        try:
+            record = groups[GROUP]
+            record = record if "chain" in record.dims else record.expand_dims("chain")
+            record = record.sel({dim: posterior[dim] for dim in SAMPLE_DIMS if not record[dim].equals(posterior[dim])})
+        except KeyError as error:
+            raise InputError(f"The posterior has draws that its {GROUP!r} group lacks. Subset the groups together.") from error
+        names = [str(name) for name in record["event"].values]
+        log_evidence, variance = (
+            dict(zip(names, _by_event(record[key]), strict=True)) for key in ("log_evidence", "log_evidence_variance")
+        )
+        return cls(log_evidence, variance, record["log_selection"].transpose(*SAMPLE_DIMS).values.ravel())
+
+    @classmethod
+    def of_variable(cls, groups: Groups, variable: str, names: Sequence[str]) -> "Record":
+        """A log Z that the user's own script stored, for the events of the fit in order."""
+        found = next((group[variable] for group in groups.values() if variable in group), None)
+        if found is None or found.ndim != 3 or not set(SAMPLE_DIMS) <= set(found.dims):
+            raise InputError(f"log_evidence={variable!r} must name a variable with dimensions (chain, draw, event).")
+        labels = [str(label) for label in found[next(d for d in found.dims if d not in SAMPLE_DIMS)].values]
+        if not set(names) <= set(labels):
+            if len(labels) != len(names):
+                raise InputError(f"{variable!r} has {len(labels)} events, but {len(names)} of the catalog's are in the fit.")
+            labels = list(names)
+        return cls(dict(zip(labels, _by_event(found), strict=True)), {}, None)
+
+    def disagrees(self, name: str, log_evidence: np.ndarray, variance: np.ndarray) -> bool:
+        """Whether a recomputed log Z differs, beyond a constant, by more than the two estimates' errors allow."""
+        recorded = self.log_evidence[name]
+        if recorded.shape != log_evidence.shape or (np.isfinite(recorded) != np.isfinite(log_evidence)).all():
+            return True
+        both = np.isfinite(recorded) & np.isfinite(log_evidence)
+        precision = 1 / (variance + self.variance.get(name, variance) + _ROUNDING**2)[both]
+        residual = recorded[both] - log_evidence[both]
+        if not both.any():
+            return False
+        residual -= np.average(residual, weights=precision)
+        return bool(np.mean(residual**2 * precision) > _STANDARD_ERRORS**2)
+
+    def twin_of(self, log_evidence: np.ndarray, draws: np.ndarray, among: Sequence[str]) -> str | None:
+        """The fitted event, if any, that has this log Z at these draws, and so is the same event renamed."""
+        if not np.isfinite(log_evidence).all() or np.ptp(log_evidence) < _ROUNDING:
+            return None
+        spread = {name: np.ptp(self.log_evidence[name][draws] - log_evidence) for name in among}
+        return next((name for name in among if spread[name] < 1e-5 * np.ptp(log_evidence)), None)
+
+
+def log_evidence_variance(ess: np.ndarray, original_ess: np.ndarray | float) -> np.ndarray:
+    """The Monte Carlo variance of log Z. It is zero where the population equals the default prior."""
+    return (1 / ess - 1 / original_ess).clip(0)
+
+
+def events_outside(names: Sequence[str], record: Record | None, new_events: Sequence[str] | None) -> set[str]:
+    """The catalog's events that the fit did not see."""
+    if unknown := [name for name in new_events or () if name not in names]:
+        raise InputError(f"new_events names {listing(unknown)}, but the catalog has {listing(names)}.")
+    if record is None:
+        return set(new_events or ())
+    if fitted := [name for name in new_events or () if name in record.log_evidence]:
+        raise InputError(
+            f"new_events names {listing(fitted)}, which the fit includes: that would count it twice. "
+            "Take it out of new_events, or out of the fit with leave_out."
+        )
+    return set(names) - record.log_evidence.keys()
+
+
+def _by_event(array: xr.DataArray) -> np.ndarray:
+    values = array.transpose(..., *SAMPLE_DIMS).values
+    return values.reshape(len(values), -1)

@@ -1,0 +1,292 @@
+"""`reweight`: each event's posterior given the fitted population."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+from importlib.metadata import version
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from .catalog import Catalog, as_names, check_catalog
+from .diagnostics import warn_if_unreliable
+from .errors import InputError, about, listing
+from .events import Form
+from .inference_data import container, flat_draws, groups_of, posterior_of
+from .kernel.compiled import for_each_draw
+from .kernel.graph import placeholder, placeholders
+from .kernel.tracing import precision, trace
+from .per_event import Reweighted, Reweighter, Task, check_evidence
+from .population import Density, Layout, Population, read_population
+from .population.core import POSITION
+from .randomness import seed_of
+from .record import Record, events_outside, log_evidence_variance
+from .results import Collector
+from .scheduling.sweeper import Sweeper
+from .scheduling.workers import Portable, cores, in_order, progress_bar
+from .selection import Injections, Selection, check_selection, log_detected
+from .tables import Table, components
+
+_WEIGHTS_PER_BATCH = 2 * 10**7
+
+
+def reweight(
+    idata: Any,
+    model: Any,
+    catalog: Catalog,
+    *,
+    rng_key: Any = 0,
+    new_events: Sequence[str] | None = None,
+    selection: Selection = None,
+    dtype: Any = "float64",
+    on_empty: Literal["raise", "nan"] = "raise",
+    executor: Executor | None = None,
+    progress: bool | None = None,
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    parameters: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    log_evidence: str | None = None,
+) -> Any:
+    """Add each event's posterior given the population to a fit.
+
+    For each hyper draw Λ, one of the event's samples θ is drawn with probability proportional to
+    ``p(θ|Λ) / prior(θ)`` (Callister 2021, LIGO-T2100301). Together they are draws from the joint posterior.
+
+    Parameters
+    ----------
+    idata
+        The population's fit: an InferenceData, DataTree, ``MCMC`` or Dataset, or a DataFrame or dict of draws.
+    model
+        A NumPyro model, of one event or of a joint fit, or a `Density`.
+    catalog
+        The events.
+    rng_key
+        An int or a JAX key. An event's draws depend on it and on that event's name and samples, not on the others.
+    new_events
+        The events that the fit did not include. A result of `fit` knows this itself.
+    selection
+        Needed for new events only: `Injections`, a function from ``hyper`` to log ξ, or False if every event is
+        detected. A result of `fit` has its own.
+    dtype
+        ``"float64"``, or the faster ``"float32"``. JAX's own setting is left as it is.
+    on_empty
+        What to do where none of an event's samples has any weight: ``"raise"``, or store ``"nan"``.
+    executor
+        Any ``concurrent.futures.Executor``, to spread the events over. The default is a thread for each core.
+    progress
+        Whether to show a progress bar. By default one appears after two seconds.
+    model_args, model_kwargs
+        Passed to the model.
+    parameters
+        The sites that are event parameters, if not all of those named like columns.
+    columns
+        The columns to store besides the parameters. The default is all.
+    log_evidence
+        The name of a variable in which your own fit stored log Z per event, to check the model and prior against.
+
+    Returns
+    -------
+    InferenceData or DataTree
+        The input's groups, which are not changed, and ``posterior_reweighted``,
+        ``sample_stats_posterior_reweighted`` and ``reweighting``.
+
+    Raises
+    ------
+    InputError
+        If the model cannot be read, a weight is not finite, or the model or prior is not the fitted one.
+
+    Warns
+    -----
+    ReweightingWarning
+        If some events have too few effective samples. `diagnose` has the figures.
+    """
+    check_catalog(catalog)
+    check_selection(selection)
+    if on_empty not in ("raise", "nan"):
+        raise InputError(f"on_empty must be 'raise' or 'nan', not {on_empty!r}.")
+    dtype = getattr(dtype, "__name__", str(dtype))
+    if dtype not in ("float64", "float32"):
+        raise InputError(f"dtype must be 'float64' or 'float32', not {dtype!r}.")
+    seed, groups, posterior = seed_of(rng_key), groups_of(idata), posterior_of(idata)
+    count, hyper = posterior.sizes["chain"] * posterior.sizes["draw"], flat_draws(posterior)
+
+    forms = {name: Form(x.shape[1:], x.dtype) for name, x in hyper.items()}
+    portable = Portable(partial(_read, dtype, model, Layout.of(catalog), forms, model_args, model_kwargs, parameters))
+    population: Population = portable.value
+    _check_posterior(population, posterior, hyper, catalog)
+    stored = _stored_columns(population, catalog, columns)
+    derived_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in population.derived.values())
+    collector = Collector(catalog, stored, count, derived_bytes // (len(catalog) if population.joint else 1))
+
+    record = Record.of_fit(groups, posterior)
+    new = events_outside(catalog.names, record, None if new_events is None else as_names(new_events))
+    log_selection = _log_selection(selection, record, population, hyper, count, new) if new else None
+    if log_evidence is not None:
+        record = Record.of_variable(groups, log_evidence, [name for name in catalog if name not in new])
+
+    tasks = [Task(event, i, name not in new) for i, (name, event) in enumerate(catalog.events.items())]
+    sizes = [task.event.size for task in tasks]
+    # A few long events keep the cores busy only if each is shared out.
+    share_events = executor is None and len(tasks) < 4 * cores() and max(sizes) * count > _WEIGHTS_PER_BATCH
+    used = {name: hyper[name] for name in population.stages.hyper}
+    settings = sizes, 4 * cores() if share_events else 1, seed, stored, on_empty == "nan", log_selection
+    reweighter = Portable(partial(Reweighter, portable, used, count, *settings))
+    for position, result in enumerate(_run(reweighter, tasks, count, executor, share_events, progress)):
+        collector.add(position, result)
+    if record is not None:
+        _check_record(record, collector, catalog, new)
+
+    with precision(dtype):
+        catalog_wide = _derive(population, collector, catalog, hyper, new)
+    labels = [label for name in population.parameters for label in components(name, catalog.forms[name].shape)]
+    function = model.log_density if isinstance(model, Density) else model
+    attrs = {
+        "version": version("numpyro-popreweight"),
+        "seed": " ".join(map(str, seed)),
+        "model": getattr(function, "__qualname__", type(function).__name__),
+        "dtype": dtype,
+        "derived": "\n".join(population.derived),
+    }
+    result = container(groups | collector.groups(posterior, catalog_wide, labels, attrs), like=idata)
+    warn_if_unreliable(result)
+    return result
+
+
+def _read(dtype: str, *arguments: Any) -> Population:
+    with precision(dtype):
+        return read_population(*arguments)
+
+
+def _check_posterior(population: Population, posterior: xr.Dataset, hyper: Table, catalog: Catalog) -> None:
+    for name in placeholders((population.stages.log_density, population.derived), "hyper"):
+        if np.isnan(hyper[name]).any():
+            draw = np.argwhere(np.isnan(hyper[name]))[0, 0]
+            raise InputError(f"The posterior's {name!r} is NaN, first at draw {draw}. Drop those draws, or refit.")
+    for dim in posterior.dims if POSITION in population.stages.covariates else ():
+        labels = [str(label) for label in posterior[dim].values]
+        if labels != catalog.names and sorted(labels) == sorted(catalog.names) and dim not in ("chain", "draw"):
+            raise InputError(
+                f"The fit's {dim!r} dimension has the catalog's events in another order, and a joint model's plate "
+                f"goes by position. Pass catalog.select(idata.posterior[{dim!r}].values)."
+            )
+
+
+def _stored_columns(population: Population, catalog: Catalog, columns: Sequence[str] | None) -> list[str]:
+    wanted = list(catalog.forms) if columns is None else as_names(columns)
+    if unknown := [name for name in wanted if name not in {*catalog.forms, *population.derived}]:
+        raise InputError(f"columns= names {listing(unknown)}, but the numeric columns are {listing(catalog.forms)}.")
+    return [name for name in catalog.forms if name in {*wanted, *population.parameters} - population.derived.keys()]
+
+
+def _log_selection(
+    selection: Selection, record: Record | None, population: Population, hyper: Table, count: int, new: set[str]
+) -> np.ndarray:
+    if selection is None:
+        if record is None or record.log_selection is None:
+            raise InputError(
+                f"Event {listing(sorted(new))} is not in the fit, so the selection function matters. Pass selection= "
+                "as Injections or a function for log ξ, or selection=False if every event would be detected."
+            )
+        return record.log_selection
+    if selection is False:
+        return np.zeros(count)
+    if isinstance(selection, Injections):
+        samples = population.samples(selection.event)
+        sweeper = Sweeper(population.stages, hyper, count, [len(selection)], 2 * cores())
+        with ThreadPoolExecutor(cores()) as threads, about(selection.event.label):
+            values = sweeper.weigh(samples, {}, map_calls=partial(in_order, threads, ahead=2 * cores())).log_evidence
+            check_evidence(sweeper, samples, {}, values, may_be_empty=True)
+    else:
+        with precision("float64"):
+            inputs = {name: placeholder("hyper", name, x.shape[1:], x.dtype) for name, x in hyper.items()}
+            node = trace(partial(log_detected, selection), inputs)
+            values = np.asarray(for_each_draw((node,), hyper, count)[0])
+    if not np.isfinite(values).all():
+        draw = np.flatnonzero(~np.isfinite(values))[0]
+        raise InputError(f"log ξ is {values[draw]} at hyper draw {draw}. The selection must cover every fitted population.")
+    return values
+
+
+def _run(
+    reweighter: Portable, tasks: list[Task], count: int, executor: Executor | None, share_events: bool, progress: bool | None
+) -> Iterator[Reweighted]:
+    """Each event's result, in order."""
+    total = sum(task.event.size for task in tasks) * count
+    with ThreadPoolExecutor(cores()) as threads, progress_bar(progress, total, "Reweighting", unit=" weights", unit_scale=True) as bar:
+        if executor is None:
+            threads.submit(reweighter.value.sweeper.warm_up)
+        if share_events:
+            for task in tasks:
+                done = bar.n + task.event.size * count
+
+                def map_calls(call: Any, starts: range) -> Iterator[Any]:
+                    for swept in in_order(threads, call, starts, 2 * cores()):
+                        bar.update(min(task.event.size * count // len(starts), done - bar.n))  # noqa: B023
+                        yield swept
+
+                yield reweighter.value(task, map_calls)
+            return
+        batches = (Portable(partial(list, batch)) for batch in _batches(tasks, min(_WEIGHTS_PER_BATCH, total // 8) // count))
+        for results in in_order(executor or threads, partial(_run_batch, reweighter), batches, 512 if executor else 4 * cores()):
+            bar.update(sum(len(result.weights) for result in results) * count)
+            yield from results
+
+
+def _batches(tasks: list[Task], rows: int) -> Iterator[list[Task]]:
+    batch, size = [], 0
+    for task in tasks:
+        batch.append(task)
+        size += task.event.size
+        if size >= min(rows, 10**6) or task is tasks[-1]:
+            yield batch
+            batch, size = [], 0
+
+
+def _run_batch(reweighter: Portable, batch: Portable) -> list[Reweighted]:
+    return [reweighter.value(task) for task in batch.value]
+
+
+def _check_record(record: Record, collector: Collector, catalog: Catalog, new: set[str]) -> None:
+    absent, wrong = [name for name in record.log_evidence if name not in catalog], []
+    for position, (name, original_ess) in enumerate(zip(catalog, collector.figure("original_ess"), strict=True)):
+        log_evidence, ess, draws = (collector.stats[key][position] for key in ("log_evidence", "ess", "hyper_draw"))
+        if name not in new:
+            if record.disagrees(name, log_evidence, log_evidence_variance(ess.clip(1), original_ess)):
+                wrong.append(name)
+        elif twin := record.twin_of(log_evidence, draws, absent):
+            raise InputError(
+                f"Event {name!r} is not in the fit by name, but it has the same evidence as the fitted {twin!r}. "
+                f"As a new event it would be counted twice. Name it {twin!r}."
+            )
+    if wrong:
+        raise InputError(
+            f"The log Z of {listing(wrong)} disagrees with the one that the fit recorded, beyond Monte Carlo error. "
+            "So the model, its arguments, the catalog or the default prior is not the one that was fitted. "
+            "Pass the same ones, or fit again."
+        )
+
+
+def _derive(population: Population, collector: Collector, catalog: Catalog, hyper: Table, new: set[str]) -> Table:
+    """Add the derived sites to the collector, and return those that belong to no one event."""
+    if not population.derived:
+        return {}
+
+    def at(events: slice, draws: Any) -> Table:
+        rows = {name: collector.draws[name][events].swapaxes(0, 1) for name in population.parameters}
+        covariates = {name: x[events] for name, x in catalog.covariates.items()}
+        return population.derive(rows, {name: hyper[name][draws] for name in needed}, covariates)
+
+    needed = placeholders(population.derived, "hyper")
+    values = at(slice(None), slice(None))
+    per_event = {name: x.swapaxes(0, 1) for name, x in values.items() if name not in population.catalog_wide}
+    for position in [i for i, name in enumerate(catalog) if name in new]:
+        events = slice(None) if population.joint else slice(position, position + 1)
+        own = at(events, collector.stats["hyper_draw"][position])
+        for name, array in per_event.items():
+            array[position] = own[name][:, position if population.joint else 0]
+    collector.draws |= per_event
+    # With a new event, the events of one draw do not share a Λ.
+    return {} if new else {name: values[name] for name in population.catalog_wide}
