@@ -1,7 +1,7 @@
 """What a fit remembers of its events, and what `reweight` concludes from it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -26,12 +26,7 @@ class Record(NamedTuple):
         """The record that `fit` left, for the draws that the posterior still has."""
         if GROUP not in groups:
             return None
-        try:
-            record = groups[GROUP]
-            record = record if "chain" in record.dims else record.expand_dims("chain")
-            record = record.sel({dim: posterior[dim] for dim in SAMPLE_DIMS if not record[dim].equals(posterior[dim])})
-        except KeyError as error:
-            raise InputError(f"The posterior has draws that its {GROUP!r} group lacks. Subset the groups together.") from error
+        record = aligned(groups[GROUP], posterior)
         names = [str(name) for name in record["event"].values]
         log_evidence, variance = (
             dict(zip(names, _by_event(record[key]), strict=True)) for key in ("log_evidence", "log_evidence_variance")
@@ -72,7 +67,16 @@ class Record(NamedTuple):
         return next((name for name in among if spread[name] < 1e-5 * np.ptp(log_evidence)), None)
 
 
-def log_evidence_variance(ess: np.ndarray, original_ess: np.ndarray | float) -> np.ndarray:
+def aligned(dataset: xr.Dataset, posterior: xr.Dataset) -> xr.Dataset:
+    """A group at the draws that the posterior has, which the user may have thinned."""
+    dataset = dataset if "chain" in dataset.dims else dataset.expand_dims("chain")
+    try:
+        return dataset.sel({dim: posterior[dim].values for dim in SAMPLE_DIMS if not dataset[dim].equals(posterior[dim])})
+    except KeyError as error:
+        raise InputError("The posterior has draws that the fit's other groups lack. Subset the groups together.") from error
+
+
+def log_evidence_variance(ess: Any, original_ess: Any) -> Any:
     """The Monte Carlo variance of log Z. It is zero where the population equals the default prior."""
     return (1 / ess - 1 / original_ess).clip(0)
 
@@ -93,4 +97,4 @@ def events_outside(names: Sequence[str], record: Record | None, new_events: Sequ
 
 def _by_event(array: xr.DataArray) -> np.ndarray:
     values = array.transpose(..., *SAMPLE_DIMS).values
-    return values.reshape(len(values), -1)
+    return values.reshape(len(values), values.shape[1] * values.shape[2])

@@ -113,8 +113,7 @@ def reweight(
     seed, groups, posterior = seed_of(rng_key), groups_of(idata), posterior_of(idata)
     count, hyper = posterior.sizes["chain"] * posterior.sizes["draw"], flat_draws(posterior)
 
-    forms = {name: Form(x.shape[1:], x.dtype) for name, x in hyper.items()}
-    portable = Portable(partial(_read, dtype, model, Layout.of(catalog), forms, model_args, model_kwargs, parameters))
+    portable = portable_population(model, catalog, hyper, dtype, model_args, model_kwargs, parameters)
     population: Population = portable.value
     _check_posterior(population, posterior, hyper, catalog)
     stored = _stored_columns(population, catalog, columns)
@@ -155,13 +154,22 @@ def reweight(
     return result
 
 
-def _read(dtype: str, *arguments: Any) -> Population:
-    with precision(dtype):
-        return read_population(*arguments)
+def portable_population(model: Any, catalog: Catalog, hyper: Table, dtype: str, *arguments: Any) -> Portable:
+    """The population for a posterior's draws, which a remote worker can read for itself."""
+    layout, forms = Layout.of(catalog), {name: Form(x.shape[1:], x.dtype) for name, x in hyper.items()}
+    fixed = {name: np.array(x[0]) for name, x in hyper.items() if (x == x[0]).all()}
+
+    def read() -> Population:
+        with precision(dtype):
+            population = read_population(model, layout, forms, *arguments).holding(fixed)
+            _ = population.stages
+        return population
+
+    return Portable(read)
 
 
 def _check_posterior(population: Population, posterior: xr.Dataset, hyper: Table, catalog: Catalog) -> None:
-    for name in placeholders((population.stages.log_density, population.derived), "hyper"):
+    for name in placeholders((population.log_density, population.derived), "hyper"):
         if np.isnan(hyper[name]).any():
             draw = np.argwhere(np.isnan(hyper[name]))[0, 0]
             raise InputError(f"The posterior's {name!r} is NaN, first at draw {draw}. Drop those draws, or refit.")

@@ -13,7 +13,8 @@ from jax import Array, lax
 
 from .graph import Node, ancestry, apply, inline, rewrite
 
-_MOST_FACTORS = 24  # Each is at most 4, so that their product stays far from overflow.
+_NEAR_ONE = [0.9375, 2.0625]
+_MOST_FACTORS = 24  # Each is at most 2, so that their product stays far from overflow.
 
 
 def open_calls(output: Node) -> Node:
@@ -65,7 +66,7 @@ def split_logs(log_density: Node) -> tuple[Node, Node]:
         one = jnp.ones((), log_density.dtype)
         above, below = [one], [one]
         for (node, times), argument in zip(logs.items(), arguments, strict=True):
-            if node.op == "log1p" or not _near_one(node.operands[0]):
+            if not _near_one(node):
                 exponent, argument = _scientific(1 + argument if node.op == "log1p" else argument)
                 addends[node.kinds].append(times * exponent)
             (above if times > 0 else below).extend([argument] * abs(times))
@@ -75,7 +76,8 @@ def split_logs(log_density: Node) -> tuple[Node, Node]:
         factor = reduce(jnp.multiply, above) / reduce(jnp.multiply, below)
         return jnp.where(inside, _reduce_groups(jnp.add, addends, 0 * one), -jnp.inf), jnp.where(inside, factor, 1)
 
-    return apply(combine, plain, [node.operands[0] for node in logs], [node for node, _ in conditions])
+    arguments = [node.operands[0].operands[1] if _near_one(node) else node.operands[0] for node in logs]
+    return apply(combine, plain, arguments, [node for node, _ in conditions])
 
 
 def _as_sum(total: Node) -> tuple[dict[Node, int], list[tuple[Node, bool]]]:
@@ -89,27 +91,34 @@ def _as_sum(total: Node) -> tuple[dict[Node, int], list[tuple[Node, bool]]]:
             impossible = [case.value == -np.inf for case in node.operands[1:]]
             if any(impossible):
                 signs = (0, 0, 1) if impossible[0] else (0, 1, 0)
-                conditions.append((node.operands[0], bool(impossible[0])))
+                conditions += _conjuncts(node.operands[0], bool(impossible[0]))
         if signs:
             count = times.pop(node)
             for operand, sign in zip(node.operands, signs, strict=True):
                 times[operand] += sign * count
-    return {node: count for node, count in times.items() if count}, conditions
+    return {node: count for node, count in times.items() if count}, list(dict.fromkeys(conditions))
 
 
 def _reduce_groups(operation: Any, groups: dict[Any, list[Array]], empty: Any) -> Array:
     return reduce(operation, [reduce(operation, group) for group in groups.values()] or [empty])
 
 
-def _near_one(node: Node) -> bool:
-    return node.op == "clamp" and [bound.value for bound in node.operands[::2]] == [0.5, 4]
+def _conjuncts(test: Node, wanted: bool) -> list[tuple[Node, bool]]:
+    if test.op == "and" and test.mixed and wanted:
+        return [part for operand in test.operands for part in _conjuncts(operand, wanted)]
+    return [(test, wanted)]
+
+
+def _near_one(log: Node) -> bool:
+    (argument,) = log.operands
+    return log.op == "log" and argument.op == "clamp" and [bound.value for bound in argument.operands[::2]] == _NEAR_ONE
 
 
 def _logaddexp(a: Array, b: Array) -> Array:
     larger, smaller = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
     gap = jnp.where(smaller == -jnp.inf, -jnp.inf, smaller - larger)
     # The clamp never acts. It tells `split_logs` that the factor is near 1.
-    return larger + jnp.log(lax.clamp(0.5, 1 + jnp.exp(gap), 4.0))
+    return larger + jnp.log(lax.clamp(_NEAR_ONE[0], 1 + jnp.exp(gap), _NEAR_ONE[1]))
 
 
 def _power(base: Array, exponent: Array) -> Array:

@@ -28,7 +28,7 @@ class Stages:
         handed_over = [x for node in ancestry(self._parts) if node.mixed for x in node.operands]
         outside = [node for node in dict.fromkeys([*handed_over, *self._parts]) if not node.mixed]
         self.sample_terms = tuple(node for node in outside if "sample" in node.kinds)
-        self.draw_terms = tuple(node for node in outside if "hyper" in node.kinds)
+        self.draw_terms = tuple(x for x in outside if "hyper" in x.kinds or (x.primitive and not x.kinds and not x.shape))
 
     def __hash__(self) -> int:
         return hash(self.log_density)

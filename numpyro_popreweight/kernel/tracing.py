@@ -16,15 +16,20 @@ _PROBE = 1013  # A number of samples that no other axis is likely to have.
 
 
 @contextmanager
-def precision(dtype: Any) -> Iterator[None]:
-    """Compute in ``dtype``, in this thread only."""
+def precision(dtype: Any, forget: bool = False) -> Iterator[None]:
+    """Compute in ``dtype``, in this thread only. ``forget`` is `trace`'s cure, for code that JAX traces by itself."""
     double = np.dtype(dtype) == np.float64
-    token = _borrowed.set(_borrowed.get() or double != jax.config.jax_enable_x64)
+    borrowed = _borrowed.get() or double != jax.config.jax_enable_x64
+    token = _borrowed.set(borrowed)
     try:
         with jax.enable_x64(double):
+            if forget and borrowed:
+                jax.clear_caches()
             yield
     finally:
         _borrowed.reset(token)
+        if forget and borrowed:
+            jax.clear_caches()
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from ..catalog import Catalog
 from ..errors import InputError, listing
 from ..events import Event, Form, Samples
 from ..kernel.compiled import run
+from ..kernel import graph
 from ..kernel.graph import Node, evaluate, placeholder, placeholders
 from ..kernel.stages import Stages
 
@@ -59,7 +61,7 @@ class Population:
     """The density of one event's parameters given the hyperparameters."""
 
     parameters: tuple[str, ...]
-    stages: Stages
+    log_density: Node
     hyperprior: Callable[[], dict[str, Any]] | None
     """A NumPyro model of the hyperparameters alone, which returns them."""
     derived: dict[str, Node] = field(default_factory=dict)
@@ -68,6 +70,18 @@ class Population:
     catalog_wide: frozenset[str] = frozenset()
     """The derived sites that have no event axis."""
     discrete: frozenset[str] = frozenset()
+
+    @cached_property
+    def stages(self) -> Stages:
+        """The density, ready for the kernel."""
+        return Stages(self.log_density)
+
+    def holding(self, fixed: dict[str, np.ndarray]) -> "Population":
+        """With some hyperparameters constant, which lets more of the work leave the inner loop."""
+        inputs = placeholders(self.log_density, "hyper")
+        constants = {x: Node(x, value=fixed[name].astype(x.dtype)) for name, x in inputs.items() if name in fixed}
+        # With none left there is nothing to gain, and each new value would be compiled anew.
+        return self if len(constants) == len(inputs) else replace(self, log_density=graph.replace(self.log_density, constants))
 
     def samples(self, event: Event) -> Samples:
         """An event's columns and base weights, as this population needs them."""

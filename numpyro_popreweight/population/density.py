@@ -11,7 +11,6 @@ from ..catalog import as_names
 from ..errors import InputError, about, listing
 from ..events import Form
 from ..kernel.graph import placeholder, placeholders
-from ..kernel.stages import Stages
 from ..kernel.tracing import trace_per_sample
 from .core import Layout, Population
 from .sites import survey, without_sites
@@ -87,4 +86,4 @@ def read_density(
             raise InputError(f"it reads none of the columns {listing(columns)}. It is called as f(event, hyper).")
         for name in parameters or ():
             layout.column(name)
-    return Population(tuple(dict.fromkeys(parameters or read)), Stages(node), hyperprior)
+    return Population(tuple(dict.fromkeys(parameters or read)), node, hyperprior)

@@ -12,7 +12,6 @@ from ..events import Form
 from ..kernel.algebra import open_calls
 from ..kernel.elements import element_of
 from ..kernel.graph import Node, apply, placeholder, replace
-from ..kernel.stages import Stages
 from ..kernel.tracing import trace
 from ..support import log_prob_and_support
 from .core import POSITION, Layout, Population
@@ -76,7 +75,7 @@ def read_model(
             derived[name] = apply(partial(jnp.moveaxis, source=axis, destination=0), derived[name])
     return Population(
         tuple(name for name in axes),
-        Stages(log_density),
+        log_density,
         without_sites(partial(call, **{name: layout.covariates[name][0] for name in covariates}), on_events),
         derived,
         joint,
