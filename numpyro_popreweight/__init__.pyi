@@ -11,6 +11,7 @@ from .errors import ReweightingWarning as ReweightingWarning
 from .fisher import jeffreys as jeffreys
 from .fitting import fit as fit
 from .io.catalogs import read_catalog as read_catalog
+from .io.catalogs import read_injections as read_injections
 from .io.netcdf import load as load
 from .io.netcdf import save as save
 from .io.posteriors import read_posterior as read_posterior
@@ -26,4 +27,5 @@ from .results import weights as weights
 from .reweighting import reweight as reweight
 from .selection import Injections as Injections
 from .summaries import bayes_estimate as bayes_estimate
+from .summaries import hdi as hdi
 from .summaries import summary as summary

@@ -62,16 +62,23 @@ class Catalog:
             raise InputError("weights= takes the name of a column. Put each event's weights in its table.")
         sources = _named_sources(events)
         names = distinct((name for name, _ in sources), "event")
-        by_covariate = {key: _per_event(key, x, names) for key, x in (covariates if covariates is not None else {}).items()}
-        described, held = [], 0
-        for position, (name, (_, source)) in enumerate(zip(names, sources, strict=True)):
-            event = Event.describe(name, source, default_prior, weights)
-            held += sum(column.nbytes for column in event.table().values())
-            kept = source if callable(source) and held > HELD_BYTES else event.source
-            described.append(replace(event, source=kept, covariates={k: x[position] for k, x in by_covariate.items()}))
-        self._adopt(described)
+        values = {key: _per_event(key, x, names) for key, x in (covariates if covariates is not None else {}).items()}
+        self._adopt(
+            replace(Event.describe(name, source, default_prior, weights), covariates={k: x[i] for k, x in values.items()})
+            for i, (name, (_, source)) in enumerate(zip(names, sources, strict=True))
+        )
 
-    def _adopt(self, events: Sequence[Event]) -> "Catalog":
+    @classmethod
+    def _of(cls, described: Iterable[Event]) -> "Catalog":
+        catalog = cls.__new__(cls)
+        catalog._adopt(described)
+        return catalog
+
+    def _adopt(self, described: Iterable[Event]) -> None:
+        events, held = [], 0
+        for event in described:
+            held += sum(column.nbytes for column in (event.held or {}).values())
+            events.append(replace(event, held=None) if event.load and held > HELD_BYTES else event)
         if not events:
             raise InputError("A catalog needs at least one event.")
         self.events = dict(zip(distinct((event.name for event in events), "event"), events, strict=True))
@@ -82,16 +89,15 @@ class Catalog:
         self.covariates = {key: np.stack([event.covariates[key] for event in events]) for key in events[0].covariates}
         if clashes := self.covariates.keys() & self.forms.keys():
             raise InputError(f"{listing(clashes)} is both a column and a covariate. Rename one.")
-        return self
 
     @classmethod
     def concat(cls, catalogs: Iterable["Catalog"]) -> "Catalog":
         """Join catalogs. Each event keeps its own prior and weights."""
-        return cls.__new__(cls)._adopt([event for catalog in catalogs for event in catalog.events.values()])
+        return cls._of(event for catalog in catalogs for event in catalog.events.values())
 
     def select(self, names: Iterable[str]) -> "Catalog":
         """A catalog of the named events, in that order."""
-        return Catalog.__new__(Catalog)._adopt([self._event(name) for name in as_names(names)])
+        return self._of(map(self._event, as_names(names)))
 
     @property
     def names(self) -> list[str]:

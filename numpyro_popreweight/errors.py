@@ -41,6 +41,13 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return (", ".join(quoted[:most]) or "none") + rest
 
 
+def case_hint(wanted: Iterable[str], present: Iterable[str]) -> str:
+    """A sentence for a name that is there in another letter case, or nothing."""
+    folded = {name.casefold(): name for name in present}
+    twins = [(folded[name.casefold()], name) for name in wanted if folded.get(name.casefold(), name) != name]
+    return "".join(f" {there!r} differs from {name!r} only in letter case: rename it." for there, name in twins)
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

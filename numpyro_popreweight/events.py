@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import InputError, about, listing
+from .errors import InputError, about, case_hint, listing
 from .priors import Prior
 from .tables import Table, as_table, is_numeric, numeric_column, refuse_rows
 
@@ -37,7 +37,8 @@ class Event:
     """A description of a table, and the table itself or the way to load it."""
 
     name: str
-    source: Table | Callable[[], Any]
+    held: Table | None
+    load: Callable[[], Any] | None
     size: int
     forms: dict[str, Form]
     """The numeric columns, other than the prior and the weights."""
@@ -62,7 +63,8 @@ class Event:
                     f"netCDF cannot store a column named {listing(unsavable)}. Rename it, without '/', "
                     "a leading symbol or a trailing space."
                 )
-            event = cls(name, table, len(next(iter(table.values()))), forms, prior, weights, total=total)
+            load, size = source if callable(source) else None, len(next(iter(table.values())))
+            event = cls(name, table, load, size, forms, prior, weights, total=total)
             own_weights = event.own_weights(table)
             if prior.columns:
                 event._log_prior(table, (), own_weights)
@@ -75,10 +77,10 @@ class Event:
 
     def table(self) -> Table:
         """All the columns, loaded now if they are not held."""
-        if not callable(self.source):
-            return self.source
+        if self.held is not None or self.load is None:
+            return self.held or {}
         with about(self.label):
-            table = as_table(self.source())
+            table = as_table(self.load())
             if any(len(table.get(column, ())) != self.size for column in self.forms):
                 raise InputError("its file has changed since the catalog was made. Make the catalog again.")
         return table
@@ -103,7 +105,8 @@ class Event:
         with about(self.label):
             if missing := [name for name in {*parameters, *dtypes} if name not in self.forms]:
                 raise InputError(
-                    f"the population needs the numeric column {listing(missing)}, but there is only {listing(self.forms)}."
+                    f"the population needs the numeric column {listing(missing)}, but there is only "
+                    f"{listing(self.forms)}.{case_hint(missing, self.forms)}"
                 )
             own_weights = self.own_weights(table)
             live = own_weights > 0

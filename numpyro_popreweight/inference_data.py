@@ -73,9 +73,9 @@ def group(source: Any, name: str, advice: str = "Call reweight first, and pass w
     return groups[name]
 
 
-def container(groups: Groups, like: Any = None) -> Any:
+def container(groups: Groups, like: Any = None, attrs: Mapping[Any, Any] | None = None) -> Any:
     """Groups in the kind of container that ``like`` is, or else in the installed ArviZ's own."""
-    attrs = dict(like.attrs) if isinstance(like, _CONTAINERS) else {}
+    attrs = dict(like.attrs if isinstance(like, _CONTAINERS) else attrs or {})
     groups = {name: dataset for name, dataset in groups.items() if dataset.variables or dataset.attrs}
     if _HAS_INFERENCE_DATA and not isinstance(like, xr.DataTree):
         return az.InferenceData(attrs=attrs, **groups)
@@ -104,6 +104,12 @@ def flat_draws(dataset: xr.Dataset) -> dict[str, np.ndarray]:
             values = array.variable.set_dims({**sizes, **array.sizes}).transpose(*SAMPLE_DIMS, ...).values
             flat[str(name)] = values.reshape(sizes["chain"] * sizes["draw"], *values.shape[2:])
     return flat
+
+
+def by_event(array: xr.DataArray) -> np.ndarray:
+    """A variable with one dimension besides ``chain`` and ``draw``, as a matrix with the draws along its rows."""
+    values = array.transpose(..., *SAMPLE_DIMS).values
+    return values.reshape(len(values), values.shape[1] * values.shape[2])
 
 
 def pareto_k(weights: np.ndarray) -> float:

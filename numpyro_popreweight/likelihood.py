@@ -14,7 +14,7 @@ from jax import Array
 from .catalog import Catalog, check_catalog
 from .errors import InputError, listing
 from .kernel.compiled import padded, run
-from .kernel.evidence import BLOCK, Blocks, evidence, sample_terms
+from .kernel.evidence import BLOCK, Blocks, evidence, in_pages, sample_terms
 from .population import Layout, read_population
 from .randomness import kish
 from .record import log_evidence_variance
@@ -98,7 +98,7 @@ class Likelihood:
                 + jax.tree.map(lambda x, count=count: np.repeat(x[None], count, 0), by_block)
             )
             original_ess.append(event.total or kish(samples.own_weights))
-        columns, log_base, covariates, owner = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+        columns, log_base, covariates, owner = in_pages(*jax.tree.map(lambda *x: np.concatenate(x), *parts))
         self._original_ess = np.array(original_ess)
         with jax.ensure_compile_time_eval():
             terms = run(sample_terms, columns, covariates, stages=population.stages)

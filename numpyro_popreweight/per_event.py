@@ -1,7 +1,9 @@
 """Reweighting one event: the unit of work that a thread or a remote worker takes."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +17,8 @@ from .kernel.tracing import precision
 from .population import Population
 from .randomness import kish, normalised, stream, systematic
 from .scheduling.sweeper import Sweeper, Weighed
-from .scheduling.workers import Portable
+from .scheduling.workers import Portable, cores, in_order
+from .selection import Injections
 from .tables import Table, refuse_rows
 
 
@@ -109,6 +112,20 @@ class Reweighter:
             "sample_mcse": np.sqrt(squares @ weights**2),
             "draw_mcse": draw_mcse,
         }
+
+
+def weigh_injections(
+    population: Population, injections: Injections, hyper: Table, count: int, rng: np.random.Generator | None = None
+) -> Weighed:
+    """The injections under each hyper draw. Their evidence is ξ."""
+    samples = population.samples(injections.event)
+    sweeper = Sweeper(population.stages, hyper, count, [len(injections)], 2 * cores())
+    with ThreadPoolExecutor(cores()) as threads, about(injections.event.label):
+        weighed = sweeper.weigh(samples, {}, rng and rng.random(count), map_calls=partial(in_order, threads, ahead=2 * cores()))
+        check_evidence(sweeper, samples, {}, weighed.log_evidence, may_be_empty=True)
+        if (empty := weighed.log_evidence == -np.inf).any():
+            raise InputError(f"none has any weight at {empty.sum()} of {count} hyper draws. They must cover every fitted population.")
+    return weighed
 
 
 def check_evidence(

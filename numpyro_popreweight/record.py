@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from .errors import InputError, listing
-from .inference_data import SAMPLE_DIMS, Groups
+from .inference_data import SAMPLE_DIMS, Groups, by_event
 
 GROUP = "population_fit"
 _STANDARD_ERRORS = 4
@@ -29,7 +29,7 @@ class Record(NamedTuple):
         record = aligned(groups[GROUP], posterior)
         names = [str(name) for name in record["event"].values]
         log_evidence, variance = (
-            dict(zip(names, _by_event(record[key]), strict=True)) for key in ("log_evidence", "log_evidence_variance")
+            dict(zip(names, by_event(record[key]), strict=True)) for key in ("log_evidence", "log_evidence_variance")
         )
         return cls(log_evidence, variance, record["log_selection"].transpose(*SAMPLE_DIMS).values.ravel())
 
@@ -44,7 +44,7 @@ class Record(NamedTuple):
             if len(labels) != len(names):
                 raise InputError(f"{variable!r} has {len(labels)} events, but {len(names)} of the catalog's are in the fit.")
             labels = list(names)
-        return cls(dict(zip(labels, _by_event(found), strict=True)), {}, None)
+        return cls(dict(zip(labels, by_event(found), strict=True)), {}, None)
 
     def disagrees(self, name: str, log_evidence: np.ndarray, variance: np.ndarray) -> bool:
         """Whether a recomputed log Z differs, beyond a constant, by more than the two estimates' errors allow."""
@@ -93,8 +93,3 @@ def events_outside(names: Sequence[str], record: Record | None, new_events: Sequ
             "Take it out of new_events, or out of the fit with leave_out."
         )
     return set(names) - record.log_evidence.keys()
-
-
-def _by_event(array: xr.DataArray) -> np.ndarray:
-    values = array.transpose(..., *SAMPLE_DIMS).values
-    return values.reshape(len(values), values.shape[1] * values.shape[2])

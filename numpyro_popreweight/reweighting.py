@@ -12,19 +12,18 @@ import xarray as xr
 
 from .catalog import Catalog, as_names, check_catalog
 from .diagnostics import warn_if_unreliable
-from .errors import InputError, about, listing
+from .errors import InputError, listing
 from .events import Form
 from .inference_data import container, flat_draws, groups_of, posterior_of
 from .kernel.compiled import for_each_draw
 from .kernel.graph import placeholder, placeholders
 from .kernel.tracing import precision, trace
-from .per_event import Reweighted, Reweighter, Task, check_evidence
+from .per_event import Reweighted, Reweighter, Task, weigh_injections
 from .population import Density, Layout, Population, read_population
 from .population.core import POSITION
 from .randomness import seed_of
 from .record import Record, events_outside, log_evidence_variance
 from .results import Collector
-from .scheduling.sweeper import Sweeper
 from .scheduling.workers import Portable, cores, in_order, progress_bar
 from .selection import Injections, Selection, check_selection, log_detected
 from .tables import Table, components
@@ -146,6 +145,7 @@ def reweight(
         "version": version("numpyro-popreweight"),
         "seed": " ".join(map(str, seed)),
         "model": getattr(function, "__qualname__", type(function).__name__),
+        "prior": "; ".join(dict.fromkeys(repr(event.prior) for event in catalog.events.values())),
         "dtype": dtype,
         "derived": "\n".join(population.derived),
     }
@@ -202,16 +202,10 @@ def _log_selection(
     if selection is False:
         return np.zeros(count)
     if isinstance(selection, Injections):
-        samples = population.samples(selection.event)
-        sweeper = Sweeper(population.stages, hyper, count, [len(selection)], 2 * cores())
-        with ThreadPoolExecutor(cores()) as threads, about(selection.event.label):
-            values = sweeper.weigh(samples, {}, map_calls=partial(in_order, threads, ahead=2 * cores())).log_evidence
-            check_evidence(sweeper, samples, {}, values, may_be_empty=True)
-    else:
-        with precision("float64"):
-            inputs = {name: placeholder("hyper", name, x.shape[1:], x.dtype) for name, x in hyper.items()}
-            node = trace(partial(log_detected, selection), inputs)
-            values = np.asarray(for_each_draw((node,), hyper, count)[0])
+        return weigh_injections(population, selection, hyper, count).log_evidence
+    with precision("float64"):
+        inputs = {name: placeholder("hyper", name, x.shape[1:], x.dtype) for name, x in hyper.items()}
+        values = np.asarray(for_each_draw((trace(partial(log_detected, selection), inputs),), hyper, count)[0])
     if not np.isfinite(values).all():
         draw = np.flatnonzero(~np.isfinite(values))[0]
         raise InputError(f"log ξ is {values[draw]} at hyper draw {draw}. The selection must cover every fitted population.")

@@ -25,7 +25,8 @@ class Stages:
             placeholders(log_density, kind) for kind in ("sample", "event", "hyper")
         )
         self._parts = split_logs(cheapen(element_of(open_calls(log_density))))
-        handed_over = [x for node in ancestry(self._parts) if node.mixed for x in node.operands]
+        self.inner_loop = [node for node in ancestry(self._parts) if node.mixed]
+        handed_over = [x for node in self.inner_loop for x in node.operands]
         outside = [node for node in dict.fromkeys([*handed_over, *self._parts]) if not node.mixed]
         self.sample_terms = tuple(node for node in outside if "sample" in node.kinds)
         self.draw_terms = tuple(x for x in outside if "hyper" in x.kinds or (x.primitive and not x.kinds and not x.shape))

@@ -70,6 +70,8 @@ class Population:
     catalog_wide: frozenset[str] = frozenset()
     """The derived sites that have no event axis."""
     discrete: frozenset[str] = frozenset()
+    simulate: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
+    """From a key and one hyper draw, new parameters for every event. A `Density` has no way to."""
 
     @cached_property
     def stages(self) -> Stages:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from types import EllipsisType
 from typing import Any
 
 import jax.numpy as jnp
 
 from ..catalog import as_names
-from ..errors import InputError, about, listing
+from ..errors import InputError, about, case_hint, listing
 from ..events import Form
 from ..kernel.graph import placeholder, placeholders
 from ..kernel.tracing import trace_per_sample
@@ -31,7 +32,7 @@ class Density:
         A NumPyro model of the hyperparameters, needed only to fit. It gets ``model_args`` and ``model_kwargs``.
     parameters
         The columns that it is a density in. By default these are the columns that it reads; they must be named
-        where the catalog's prior covers several parameters separately.
+        where the catalog's prior covers several parameters separately, or confirmed with ``...``.
 
     Examples
     --------
@@ -41,7 +42,7 @@ class Density:
     log_density: Callable[[dict[str, Any], dict[str, Any]], Any]
     _: KW_ONLY
     hyperprior: Callable[..., Any] | None = None
-    parameters: Sequence[str] | None = None
+    parameters: Sequence[str] | EllipsisType | None = None
 
 
 def read_density(
@@ -73,10 +74,11 @@ def read_density(
             raise InputError(
                 f"it asks for {error}, but `event` holds {listing([*columns, *layout.covariates], 30)} and `hyper` "
                 f"holds {listing(hyper, 30)}. The default prior is not passed: it is divided out for you."
+                + case_hint(map(str, error.args), [*columns, *hyper])
             ) from error
         read = [name for name in columns if name in placeholders(node, "sample")]
         if parameters is None and density.parameters is not None:
-            parameters = as_names(density.parameters)
+            parameters = read if density.parameters is ... else as_names(density.parameters)
         if parameters is None and len(layout.covers) > 1:
             raise InputError(
                 f"the prior covers {listing(layout.covers)} separately, so say which of them the population replaces: "

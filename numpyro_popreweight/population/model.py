@@ -4,8 +4,10 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from numpyro import distributions as dist
+from numpyro import handlers
 
 from ..errors import InputError, about, listing
 from ..events import Form
@@ -73,6 +75,18 @@ def read_model(
         for name in derived.keys() - wide:
             axis = like.get(derived[name].shape, derived[name].shape.index(layout.size))
             derived[name] = apply(partial(jnp.moveaxis, source=axis, destination=0), derived[name])
+
+    def simulate(key: Any, hyper_draw: dict[str, Any]) -> dict[str, Any]:
+        given = {site.name: hyper_draw[site.name] for site in hyper if site.kind != "deterministic" and site.name in hyper_draw}
+
+        def run(key: Any, covariates: dict[str, Any]) -> dict[str, Any]:
+            traced = run_model(handlers.seed(handlers.substitute(call, given), key), {}, covariates)
+            return {name: jnp.moveaxis(traced[name]["value"][None], (axes[name] or 0) + joint, 0) for name in axes}
+
+        by_event = {name: layout.covariates[name].copy() for name in covariates}
+        drawn = run(key, {}) if joint else jax.vmap(run)(jax.random.split(key, layout.size), by_event)
+        return {name: x.reshape(layout.size, *layout.forms[name].shape) for name, x in drawn.items()}
+
     return Population(
         tuple(name for name in axes),
         log_density,
@@ -81,6 +95,7 @@ def read_model(
         joint,
         wide,
         frozenset(name for name in axes if sites[name].dtype.kind != "f"),
+        simulate,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ..errors import InputError, listing
+from ..errors import InputError, case_hint, listing
 from ..events import Form
 from ..kernel.graph import Node, placeholders
 from .core import Layout
@@ -23,6 +23,7 @@ def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str
         raise InputError(
             f"No latent site of the model ({listing(eligible)}) is named like a column of the catalog "
             f"({listing(layout.forms)}). Rename one side. If the model uses numpyro.factor, pass its density as a Density."
+            + case_hint(eligible, layout.forms)
         )
     # A column of the same name belongs to another fit's parametrisation.
     computed = [name for name in names if sites[name].kind == "deterministic"]
@@ -104,7 +105,7 @@ def check_hyperparameters(
             continue
         per_event = (
             f"If it is an event parameter, add it to the catalog, which has {listing(layout.forms)}, or sum it out "
-            "with a mixture distribution."
+            f"with a mixture distribution.{case_hint([site.name], [*layout.forms, *(posterior or ())])}"
         )
         if posterior is None:
             loose = parents.get(site.name) and site.name not in set(needed).union(*parents.values())

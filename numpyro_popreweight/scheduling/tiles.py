@@ -39,7 +39,7 @@ def seat(draws: np.ndarray, seats_per_lane: int | None = None) -> Seating:
     """Give each entry a lane and a seat. Entries with the same number fill a lane before they start another."""
     distinct, group, counts = np.unique(draws, return_inverse=True, return_counts=True)
     # A seat costs a few per cent of a lane.
-    seats = seats_per_lane or min((1, 2, 4, 8), key=lambda seats: np.ceil(counts / seats).sum() * (1 + seats / 25))
+    seats = seats_per_lane or min((2**n for n in range(7)), key=lambda seats: np.ceil(counts / seats).sum() * (1 + seats / 25))
     rank = np.empty_like(group)
     rank[np.argsort(group, kind="stable")] = np.arange(len(draws)) - np.repeat(np.cumsum(counts) - counts, counts)
     lanes = -(-counts // seats)

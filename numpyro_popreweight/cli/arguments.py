@@ -1,0 +1,123 @@
+"""From the command line's text to models, priors and catalogs."""
+
+import ast
+import importlib
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from numpyro import distributions as dist
+
+from .. import gw
+from ..catalog import Catalog
+from ..errors import InputError, listing
+from ..io.catalogs import read_catalog, read_injections
+from ..io.files import check_writable, list_files
+from ..priors import FLAT
+from ..selection import Selection
+
+_BUILT_IN = ("gwtc3", "gwtc4")
+_PRIOR_FLAGS = ("prior", "prior_column", "log_prior_column", "log_prior_function", "flat_prior", "gw")
+_READING_FLAGS = ("distance_prior", "cosmology", "label", "weights_column", "event_column", "rename")
+
+
+def check_output(path: Path, force: bool, inputs: Sequence[Any] = ()) -> None:
+    """Refuse, before any work, an output that cannot or should not be written."""
+    check_writable(path)
+    if path.exists() and inputs and any(file.exists() and path.samefile(file) for file in list_files(inputs)):
+        raise InputError(f"{path} is one of the inputs. Choose another --output.")
+    if path.exists() and not force:
+        raise InputError(f"{path} exists. Choose another --output, or pass --force to replace it.")
+
+
+def load_object(spec: str) -> Any:
+    """What ``file.py:name``, ``module:name`` or a built-in model's name stands for."""
+    if built_in := _built_in(spec):
+        return getattr(gw, f"{built_in}_population")
+    source, _, name = spec.rpartition(":")
+    if not source:
+        raise InputError(f"Cannot find {spec!r}. Write file.py:name or module:name, or a built-in model: {listing(_BUILT_IN)}.")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise InputError(f"Cannot find {spec!r}: there is no file {source}.")
+    sys.path.insert(0, str(Path(source).absolute().parent if source.endswith(".py") else Path.cwd()))
+    # A file is run, not imported, so that its functions travel to remote workers by value.
+    names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+    if name not in names:
+        raise InputError(f"{source} has no {name!r}. It has {listing(n for n in names if not n.startswith('_'))}.")
+    return names[name]
+
+
+def catalog_source(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that say how to read the events. A result keeps them, for `summary` and `report`."""
+    source = {key: options[key] for key in (*_PRIOR_FLAGS, *_READING_FLAGS)}
+    source["gw"] |= bool(_built_in(options["model"])) and not any(source[key] for key in _PRIOR_FLAGS)
+    if sum(bool(source[key]) for key in _PRIOR_FLAGS) != 1:
+        flags = ", ".join("--" + key.replace("_", "-") for key in _PRIOR_FLAGS)
+        raise InputError(f"Say which prior the samples were drawn under, with exactly one of {flags}.")
+    for key in ("weights_column", "event_column", "rename") if source["gw"] else ("distance_prior", "cosmology"):
+        if source[key]:
+            raise InputError(f"--{key.replace('_', '-')} {'does not go with' if source['gw'] else 'needs'} --gw.")
+    return source | {"files": [str(file.absolute()) for file in list_files(options["event_files"])]}
+
+
+def open_catalog(source: dict[str, Any]) -> Catalog:
+    """Read the events that `catalog_source` describes."""
+    label = list(source["label"]) or None
+    if source["gw"]:
+        by_event = _pairs([text for text in source["distance_prior"] if "=" in text], "--distance-prior")
+        others = [text for text in source["distance_prior"] if "=" not in text]
+        if len(others) > 1 or (others and by_event):
+            raise InputError("Give --distance-prior once, or as EVENT=KIND for each event that needs it.")
+        return gw.read_events(source["files"], label=label, distance_prior=others[0] if others else by_event, **_cosmology(source))
+    factors = {name: _distribution(text) for name, text in _pairs(source["prior"], "--prior").items()}
+    return read_catalog(
+        source["files"],
+        label=label,
+        event_column=False if source["event_column"] == "" else source["event_column"],
+        rename=_pairs(source["rename"], "--rename"),
+        weights=source["weights_column"],
+        prior=FLAT if source["flat_prior"] else factors or source["prior_column"],
+        log_prior=load_object(spec) if (spec := source["log_prior_function"]) else source["log_prior_column"],
+    )
+
+
+def open_selection(options: dict[str, Any], source: dict[str, Any]) -> Selection:
+    """The selection that the options describe."""
+    path, function = options["injections"], options["selection"]
+    if path and function:
+        raise InputError("Give --injections or --selection, not both.")
+    if not path:
+        return function and function != "none" and load_object(function)
+    if source["gw"] or (_built_in(options["model"]) and not options["injections_total"]):
+        return gw.read_injections(path, **_cosmology(source))
+    rename = _pairs(source["rename"], "--rename")
+    return read_injections(path, total=options["injections_total"], prior=options["injections_prior_column"], rename=rename)
+
+
+def _built_in(spec: str) -> str | None:
+    name = spec.removeprefix("gw.").removesuffix("_population")
+    return name if name in _BUILT_IN else None
+
+
+def _cosmology(source: dict[str, Any]) -> dict[str, str]:
+    return {"cosmology": source["cosmology"]} if source["cosmology"] else {}
+
+
+def _pairs(texts: Sequence[str], flag: str) -> dict[str, str]:
+    if bad := [text for text in texts if "=" not in text.partition("(")[0]]:
+        raise InputError(f"{flag} takes NAME=VALUE, not {bad[0]!r}.")
+    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in texts)}
+
+
+def _distribution(text: str) -> Any:
+    """A NumPyro distribution with literal arguments. Nothing is evaluated as code."""
+    if text.casefold() == "flat":
+        return FLAT
+    try:
+        call: Any = ast.parse(text.removeprefix("dist."), mode="eval").body
+        family = getattr(dist, call.func.id)
+        return family(*map(ast.literal_eval, call.args), **{k.arg: ast.literal_eval(k.value) for k in call.keywords})
+    except (SyntaxError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"--prior takes 'flat' or a NumPyro distribution such as 'Normal(0, 50)', not {text!r}: {error}") from error

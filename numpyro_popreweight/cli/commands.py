@@ -1,0 +1,166 @@
+"""What each command does."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import pandas as pd
+
+import numpyro_popreweight as pr
+
+from ..errors import InputError, require
+from ..inference_data import container, group, groups_of, posterior_of
+from ..io.files import list_files, replacing
+from ..results import FIGURES
+from .arguments import catalog_source, check_output, load_object, open_catalog, open_selection
+
+_SOURCE = "catalog_source"
+
+
+def run(**options: Any) -> None:
+    """Reweight and save."""
+    check_output(options["output"], options["force"], options["event_files"])
+    source, model = catalog_source(options), load_object(options["model"])
+    catalog, idata = open_catalog(source), pr.read_posterior(options["posterior"])
+    if options["draws"]:
+        kept = np.unique(np.linspace(0, posterior_of(idata).sizes["draw"] - 1, options["draws"]).round().astype(int))
+        size = posterior_of(idata).sizes["draw"]
+        idata = container({n: x.isel(draw=kept) if x.sizes.get("draw") == size else x for n, x in groups_of(idata).items()}, idata)
+    with _cluster(options["scheduler"]) as executor:
+        result = pr.reweight(
+            idata,
+            model,
+            catalog,
+            rng_key=options["seed"],
+            new_events=options["new_event"] or None,
+            selection=open_selection(options, source),
+            dtype=options["dtype"],
+            on_empty=options["on_empty"],
+            executor=executor,
+            parameters=options["parameter"] or None,
+            columns=options["column"] or None,
+        )
+    _save_with_source(result, source, options["output"])
+    click.echo(f"Reweighted {len(catalog)} events into {options['output']}. Next: popreweight report {shlex.quote(str(options['output']))}")
+
+
+def fit(**options: Any) -> None:
+    """Fit and save."""
+    check_output(options["output"], options["force"], options["event_files"])
+    source, model = catalog_source(options), load_object(options["model"])
+    idata = pr.fit(
+        model,
+        open_catalog(source),
+        selection=open_selection(options, source),
+        rng_key=options["seed"],
+        cuts=None if options["max_variance"] is None else pr.Cuts(max_variance=options["max_variance"]),
+        parameters=options["parameter"] or None,
+        **{key: options[key] for key in ("num_warmup", "num_samples", "num_chains", "rate")},
+    )
+    pr.save(idata, options["output"])
+    scalars = posterior_of(idata).drop_dims(set(posterior_of(idata).dims) - {"chain", "draw"}).to_dataframe()
+    if len(scalars.columns):
+        _show(scalars.describe([0.05, 0.95]).T[["mean", "std", "5%", "95%"]])
+    click.echo(f"Wrote {options['output']}. Pass it to `popreweight run` as --posterior.")
+
+
+def summary(result: Path, event_files: tuple[str, ...], prob: float, output: Path | None, force: bool) -> None:
+    """Print the summary, and save it if asked."""
+    if output:
+        check_output(output, force, [result, *event_files])
+    idata = pr.load(result)
+    table, events = pr.summary(idata, _catalog_of(idata, event_files), prob), pr.diagnose(idata)
+    _show(table[["mean", "sd", "median", "eti_low", "eti_high", "mcse_mean", "shift"]])
+    for name, event in events[~events["ok"]].iterrows():
+        click.echo(f"Warning: {name}: {event.reason}. {event.advice}", err=True)
+    if output:
+        with replacing(output) as temporary:
+            table.to_csv(temporary)
+
+
+def report(result: Path, event_files: tuple[str, ...], prob: float, output: Path, force: bool) -> None:
+    """Write the page."""
+    check_output(output, force, [result, *event_files])
+    idata = pr.load(result)
+    catalog = _catalog_of(idata, event_files)
+    if catalog is None:
+        raise InputError(f"{result} was not made by `popreweight run`, so give its event files after it.")
+    pr.report(idata, catalog, output, prob=prob)
+    click.echo(f"Wrote {output}.")
+
+
+def demo(output: Path, force: bool, seed: int) -> None:
+    """Reweight a toy, and write a result, a figure and a report."""
+    from matplotlib.figure import Figure
+
+    output.mkdir(parents=True, exist_ok=True)
+    files = {name: output / name for name in ("reweighted.nc", "forest.png", "report.html", "events.csv")}
+    # An earlier demo's files are replaced without asking.
+    force = force or (files["reweighted.nc"].is_file() and _is_demo(files["reweighted.nc"]))
+    for file in files.values():
+        check_output(file, force)
+    problem = pr.toy.NormalNormal(num_events=8, rng_key=seed)
+    catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    idata = pr.reweight(problem.hyperposterior(), problem.model, catalog, rng_key=seed)
+    idata.attrs["demo"] = 1
+
+    table, exact = pr.summary(idata, catalog).droplevel("parameter"), problem.exact().droplevel("parameter")
+    stages = {"before": table[["original_mean", "original_sd"]], "after": table[["mean", "sd"]], "exact": exact}
+    click.echo("Eight events from one normal population, each measured alone under a wide default prior.\n")
+    _show(pd.DataFrame({stage: [f"{m:.2f} ± {sd:.2f}" for m, sd in x.values] for stage, x in stages.items()}, table.index))
+
+    with replacing(files["events.csv"]) as temporary:
+        pd.concat({name: pd.DataFrame(x) for name, x in problem.events.items()}, names=["event"]).droplevel(1).to_csv(temporary)
+    _save_with_source(idata, _PLAIN_FILES | {"files": [str(files["events.csv"].absolute())]}, files["reweighted.nc"])
+    figure = Figure((6, pr.plots.forest_height(len(catalog))), layout="constrained")
+    pr.plots.forest(idata, catalog, ax=figure.add_subplot())
+    with replacing(files["forest.png"]) as temporary:
+        figure.savefig(temporary, format="png", dpi=150)
+    pr.report(idata, catalog, files["report.html"], check=pr.predictive_check(idata, problem.model, catalog))
+    click.echo(f"\nWrote {', '.join(files)} in {output}/")
+
+
+def _is_demo(path: Path) -> bool:
+    try:
+        return "demo" in pr.load(path).attrs
+    except InputError:
+        return False
+
+
+_PLAIN_FILES = {"gw": False, "label": [], "event_column": None, "rename": [], "weights_column": None}
+# Summaries do not need the prior, and a result file must never be able to make code run.
+_NO_PRIOR = {"flat_prior": True, "prior": [], "log_prior_function": None, "log_prior_column": None}
+
+
+def _save_with_source(idata: Any, source: dict[str, Any], path: Path) -> None:
+    groups = groups_of(idata)
+    groups[FIGURES] = groups[FIGURES].assign_attrs({_SOURCE: json.dumps(source)})
+    pr.save(container(groups, idata), path)
+
+
+def _catalog_of(idata: Any, event_files: tuple[str, ...]) -> Any:
+    """The catalog behind a result, or None if nothing says where it is."""
+    source = json.loads(group(idata, FIGURES, "Pass the output of `popreweight run`").attrs.get(_SOURCE, "{}"))
+    files = list_files(event_files) if event_files else [Path(file) for file in source.get("files", ())]
+    if not event_files and (gone := [file for file in files if not file.exists()]):
+        raise InputError(f"The event file {gone[0]} has moved. Give the event files after the result.")
+    return open_catalog(_PLAIN_FILES | source | _NO_PRIOR | {"files": files}) if files else None
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator[Executor | None]:
+    if address is None:
+        yield None
+        return
+    with require("distributed", "dask").Client(address, set_as_default=False) as client:
+        yield client.get_executor(pure=False)
+
+
+def _show(table: pd.DataFrame) -> None:
+    click.echo(table.to_string(float_format="{:.4g}".format, sparsify=False))

@@ -1,0 +1,175 @@
+"""Events from the collaboration's and bilby's files, in gwpopulation's columns, each with its own default prior."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ..catalog import Catalog
+from ..errors import InputError, listing
+from ..events import Event
+from ..io.files import named_files, reading
+from ..io.formats import Contents, read_contents
+from ..tables import Table, as_table, is_numeric
+from .columns import completed
+from .cosmology import PLANCK15_LAL, Cosmology, as_cosmology
+from .priors import DefaultPrior
+
+# In these files a mass is in the detector frame unless it says "source".
+_ALIASES = {
+    "mass_1_detector": "mass_1 m1 m1_detector_frame_msun",
+    "mass_2_detector": "mass_2 m2 m2_detector_frame_msun",
+    "chirp_mass_detector": "chirp_mass mc mchirp",
+    "mass_1_source": "m1_source",
+    "mass_2_source": "m2_source",
+    "mass_ratio": "q",
+    "luminosity_distance": "luminosity_distance_mpc dist distance",
+    "redshift": "z",
+    "a_1": "spin1 a1",
+    "a_2": "spin2 a2",
+    "cos_tilt_1": "costilt1",
+    "cos_tilt_2": "costilt2",
+    "tilt_1": "tilt1",
+    "tilt_2": "tilt2",
+}
+_NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases.split())}
+_DISTANCE_BY_CLASS = {"UniformSourceFrame": "source_frame", "UniformComovingVolume": "comoving_volume", "Uniform": "uniform"}
+# A release's file name outranks its stored prior, which was not updated when the samples were reweighted.
+_DISTANCE_BY_ENDING = {"_cosmo": "source_frame", "_comoving": "source_frame", "_nocosmo": "euclidean"}
+
+
+def read_events(paths: Any, *, label: Any = None, distance_prior: Any = None, cosmology: Any = PLANCK15_LAL) -> Catalog:
+    """Read GWTC-1, PESummary (HDF5, JSON, dat) and bilby files.
+
+    ``mass_1``, ``mass_2`` and ``chirp_mass`` come out in the source frame, beside ``mass_1_detector`` and
+    ``mass_2_detector``. They and ``redshift`` are computed from the distance, under one cosmology for all events.
+
+    Parameters
+    ----------
+    paths
+        Files, folders or patterns, with each event named after its file; or a mapping from name to file.
+    label
+        The analysis to read, where a file has several: a label, a list in order of preference, or a mapping by event.
+    distance_prior
+        ``"euclidean"`` or ``"source_frame"`` (see `DefaultPrior`), for the files that do not settle it. In a mapping
+        by event, it overrides the file.
+    cosmology
+        See `Cosmology`. It also goes to the default priors, and to a model that has a ``cosmology`` argument.
+    """
+    files, cosmology = named_files(paths), as_cosmology(cosmology)
+    for option, value in (("label", label), ("distance_prior", distance_prior)):
+        if isinstance(value, Mapping) and (unknown := value.keys() - files.keys()):
+            raise InputError(f"{option}= names {listing(unknown)}, but the events are {listing(files)}.")
+    settled: dict[str, str | None] = {}
+
+    def events() -> Iterator[Event]:
+        for name, path in files.items():
+            chosen = label.get(name) if isinstance(label, Mapping) else label
+            contents, table = _read(path, chosen, cosmology)
+            with reading(path):
+                settled[name] = distance = _stored_distance_prior(path, contents)
+                if isinstance(distance_prior, Mapping):
+                    distance = distance_prior.get(name, distance)
+                elif distance is None:
+                    distance = distance_prior
+                if distance is None:
+                    raise InputError(
+                        "it does not settle its distance prior. Pass distance_prior= (--distance-prior): 'euclidean' "
+                        "for dL², or 'source_frame' for uniform in comoving volume and time; or a mapping by event."
+                    )
+                distance = distance if np.ptp(table["redshift"]) or len(table["redshift"]) == 1 else None
+                prior = DefaultPrior(distance, _mass_prior(contents.priors), _spin_max(path, contents, table), cosmology)
+            yield replace(Event.describe(name, table, prior, None), load=partial(_load, path, chosen, cosmology))
+
+    catalog = Catalog._of(events())
+    if isinstance(distance_prior, str) and not {None, distance_prior} & set(settled.values()):
+        raise InputError(
+            f"distance_prior={distance_prior!r} contradicts every file: they have {listing(set(settled.values()))}. "
+            "Leave it out or, to override a file, give a mapping by event."
+        )
+    return catalog
+
+
+def _load(path: Path, label: Any, cosmology: Cosmology) -> Table:
+    return _read(path, label, cosmology)[1]
+
+
+def _read(path: Path, label: Any, cosmology: Cosmology) -> tuple[Contents, Table]:
+    with reading(path):
+        contents = read_contents(path, label)
+        stored = {name: x for name, x in as_table(contents.samples).items() if is_numeric(x)}
+        known = {_NAMES[name.casefold()]: x.astype(float) for name, x in stored.items() if name.casefold() in _NAMES}
+        # Source-frame columns that are not computed again would belong to the file's cosmology.
+        others = {name: x for name, x in stored.items() if name.casefold() not in _NAMES and not name.endswith("_source")}
+        return contents, others | _in_source_frame(known, cosmology)
+
+
+def _in_source_frame(known: Table, cosmology: Cosmology) -> Table:
+    try:
+        distance = known.get("luminosity_distance")
+        z = known["redshift"] if distance is None else cosmology.redshift(distance / 1000)
+        if "mass_1_detector" in known:
+            first = known["mass_1_detector"]
+        elif "chirp_mass_detector" in known:
+            first = known["chirp_mass_detector"] * (1 + known["mass_ratio"]) ** 0.2 / known["mass_ratio"] ** 0.6
+        else:
+            first = known["mass_1_source"] * (1 + known["redshift"])
+        pair = next((frame for frame in ("detector", "source") if {f"mass_1_{frame}", f"mass_2_{frame}"} <= known.keys()), None)
+        ratio = known[f"mass_2_{pair}"] / known[f"mass_1_{pair}"] if pair else known["mass_ratio"]
+    except KeyError as error:
+        raise InputError(f"it needs two masses and a distance, but has no {error}. It has {listing(known)}.") from error
+    spins = {f"cos_tilt_{i}": np.cos(known[f"tilt_{i}"]) for i in (1, 2) if f"tilt_{i}" in known}
+    spins |= {name: x for name, x in known.items() if name.startswith(("a_", "cos_tilt_"))}
+    table = completed({"mass_1": first / (1 + z), "mass_ratio": ratio, "redshift": z, **spins}, cosmology)
+    return table | {"mass_1_detector": first} | ({} if distance is None else {"luminosity_distance": distance})
+
+
+def _described(priors: Mapping[str, Any], name: str) -> tuple[str | None, dict[str, Any]]:
+    """The class and the numeric arguments of a bilby prior, from its JSON or its text."""
+    prior = priors.get(name)
+    if isinstance(prior, Mapping):
+        return prior.get("__name__"), prior.get("kwargs", {})
+    if prior is None:
+        return None, {}
+    numbers = re.findall(r"(\w+)=(-?[\d.]+(?:e[-+]?\d+)?)", str(prior))
+    return str(prior).partition("(")[0].rpartition(".")[2], {key: float(value) for key, value in numbers}
+
+
+def _stored_distance_prior(path: Path, contents: Contents) -> str | None:
+    if "luminosity_distance_Mpc" in contents.samples and contents.label:  # GWTC-1's layout
+        return "euclidean"
+    kind, arguments = _described(contents.priors, "luminosity_distance")
+    stored = "euclidean" if kind == "PowerLaw" and arguments.get("alpha") == 2 else _DISTANCE_BY_CLASS.get(kind or "")
+    return next((prior for ending, prior in _DISTANCE_BY_ENDING.items() if path.stem.endswith(ending)), stored)
+
+
+def _mass_prior(priors: Mapping[str, Any]) -> str | None:
+    kinds = {name: _described(priors, name)[0] for name in ("mass_1", "mass_2", "chirp_mass", "mass_ratio", "total_mass")}
+    sampled = {name: kind for name, kind in kinds.items() if kind not in (None, "Constraint")}
+    in_components = {"chirp_mass": "UniformInComponentsChirpMass", "mass_ratio": "UniformInComponentsMassRatio"}
+    if sampled in ({}, {"mass_1": "Uniform", "mass_2": "Uniform"}, in_components):
+        return "components"
+    return "chirp_mass" if sampled == {"chirp_mass": "Uniform", "mass_ratio": "Uniform"} else None
+
+
+def _spin_max(path: Path, contents: Contents, table: Table) -> float | None:
+    """The largest magnitude, if the spins had the standard prior."""
+    if not {"a_1", "a_2", "cos_tilt_1", "cos_tilt_2"} <= table.keys() or np.all(np.abs(table["cos_tilt_1"]) == 1):
+        return None
+    stored = [_described(contents.priors, name) for name in ("a_1", "a_2", "tilt_1", "tilt_2", "chi_1")]
+    if any(kind for kind, _ in stored):
+        bounds = {(arguments.get("minimum"), arguments.get("maximum")) for _, arguments in stored[:2]}
+        standard = [kind for kind, _ in stored] == ["Uniform", "Uniform", "Sine", "Sine", None] and len(bounds) == 1
+        return high if standard and (span := bounds.pop())[0] == 0 and (high := span[1]) else None
+    largest = max(table["a_1"].max(), table["a_2"].max())
+    if contents.label.endswith("_posterior"):  # GWTC-1 keeps draws from the prior.
+        with h5py.File(path) as file:
+            draws = file.get(contents.label.replace("posterior", "prior"), file.get("prior"))
+            if draws is not None and len(draws) > 1000:
+                return float(np.ceil(100 * max(draws["spin1"].max(), largest)) / 100)
+    return 0.05 if "lowspin" in contents.label.casefold() and largest <= 0.05 else 0.99 if largest <= 0.99 else 1.0

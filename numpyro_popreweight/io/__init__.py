@@ -1,0 +1,1 @@
+"""Files: events, fits and results."""

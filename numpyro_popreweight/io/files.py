@@ -1,0 +1,92 @@
+"""Finding files to read, and writing files so that a failure leaves nothing behind."""
+
+import glob
+import os
+import threading
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, about
+
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nc", ".nc4", ".netcdf")
+_HDF5_LIBRARY = threading.RLock()  # It is not safe to enter from two threads.
+_DAMAGE = (OSError, ValueError, KeyError, IndexError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+def list_files(paths: Any) -> list[Path]:
+    """The files that a path, a folder, a pattern or several of these stand for."""
+    files = []
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if path.is_dir():
+            files += sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
+        else:
+            files += [path] if path.exists() else sorted(map(Path, glob.glob(str(path)))) or [path]  # noqa: PTH207
+    if not files:
+        raise InputError(f"There are no files in {paths}.")
+    return files
+
+
+def named_files(paths: Any) -> dict[str, Path]:
+    """Files by event: as given in a mapping, or else named after the file."""
+    if isinstance(paths, Mapping):
+        return {str(name): Path(path).absolute() for name, path in paths.items()}
+    files: dict[str, Path] = {}
+    for file in list_files(paths):
+        name = Path(file.name.removesuffix(".gz")).stem
+        if name in files:
+            raise InputError(f"{files[name]} and {file} would both be the event {name!r}. Rename one, or leave it out.")
+        files[name] = file.absolute()
+    return files
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file in every error."""
+    with about(f"Cannot read {path}"):
+        if not path.is_file():
+            raise InputError("there is no such file.")
+        if not path.stat().st_size:
+            raise InputError("the file is empty.")
+        if path.suffix.lower() in (".pkl", ".pickle", ".dill"):
+            raise InputError("loading a pickle can run code, so none is read. Save its tables as HDF5, netCDF or CSV.")
+        try:
+            with _HDF5_LIBRARY if path.suffix.lower() in HDF5_SUFFIXES else nullcontext():
+                yield
+        except InputError:
+            raise
+        except _DAMAGE as error:
+            raise InputError(f"it is cut short, damaged, or not what its extension says ({error}).") from error
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A temporary path, which takes the place of ``path`` once it is written whole."""
+    target = Path(path).resolve()
+    check_writable(target)
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except (OSError, RuntimeError) as error:  # netCDF reports a full disk as a RuntimeError.
+        raise OSError(f"Could not write {path}, which is left as it was. Is the disk full? ({error})") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a path where no file can be made."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+    probe = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise InputError(f"Cannot write in the folder {path.absolute().parent}: {error.strerror}.") from error
