@@ -95,10 +95,10 @@ def _judge(event: Any, count: int) -> tuple[str, str]:
     rerun = "measure the event again under a prior closer to the population"
     if not event.ess >= MIN_ESS:
         return f"its ESS is {event.ess:.0f} (limit {MIN_ESS})", f"{more_samples(_TARGET_ESS / event.ess)}, or {rerun}."
-    if not (event.pareto_k <= MAX_PARETO_K or event.ess >= ESS_THAT_OUTWEIGHS_K):
-        reason = f"its weights have a heavy tail: Pareto k {event.pareto_k:.2f} (limit {MAX_PARETO_K}) at ESS {event.ess:.0f}"
-        return reason, f"{more_samples(10 * _TARGET_ESS / event.ess)}, or better, {rerun}."
     if event.low_ess < MIN_DRAW_ESS:
         reason = f"at a tenth of the hyper draws its ESS is {event.low_ess:.1f} or less (limit {MIN_DRAW_ESS})"
         return reason, f"{more_samples(MIN_ESS / event.low_ess)}: the population is narrower than they resolve."
+    if not (event.pareto_k <= MAX_PARETO_K or event.ess >= ESS_THAT_OUTWEIGHS_K):
+        reason = f"its weights have a heavy tail: Pareto k {event.pareto_k:.2f} (limit {MAX_PARETO_K}) at ESS {event.ess:.0f}"
+        return reason, f"{more_samples(10 * _TARGET_ESS / event.ess)}, or better, {rerun}."
     return "", ""

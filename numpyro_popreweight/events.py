@@ -82,7 +82,7 @@ class Event:
         with about(self.label):
             table = as_table(self.load())
             if any(len(table.get(column, ())) != self.size for column in self.forms):
-                raise InputError("its file has changed since the catalog was made. Make the catalog again.")
+                raise InputError("its table has changed since the catalog was made. Make the catalog again.")
         return table
 
     def own_weights(self, table: Table) -> np.ndarray:

@@ -68,11 +68,11 @@ class Marginal:
         runs = np.flatnonzero(np.diff(height >= level, prepend=False, append=False)).reshape(-1, 2)
         if values is not self._grid:
             return values[runs - [0, 1]]
-        # A gap or an island counts only if it stands out from the noise.
+        # A gap or an island counts only if it stands out from the noise, or the island holds 1%.
         margin = (height - level) / (3 * self._density_error + 1e-300)
         real_gap = [margin[end:start].min() < -1 for end, start in zip(runs[:-1, 1], runs[1:, 0], strict=True)]
         runs = np.column_stack([runs[[True, *real_gap], 0], runs[[*real_gap, True], 1]])
-        runs = runs[[margin[start:end].max() >= min(1, margin.max()) for start, end in runs]]
+        runs = runs[[margin[a:b].max() >= min(1, margin.max()) or mass[a:b].sum() > 0.01 for a, b in runs]]
         ends = self._span[0] + runs * self._step
         return np.where(runs == 0, self.values[0], np.where(runs == _BINS, self.values[-1], ends))
 

@@ -24,7 +24,7 @@ from .likelihood import Likelihood
 from .scheduling.workers import cores, progress_bar
 
 _CANDIDATES, _ROUNDS = 8, 40
-_MOST_FOR_DENSE_MASS = 30
+_MOST_FOR_DENSE_MASS = 6  # For more, the short early windows of warm-up give a nearly singular matrix.
 
 
 class NoStartingPoint(Exception):
@@ -45,8 +45,7 @@ def sample(
     init_kernel, sample_kernel = hmc(potential_fn_gen=lambda b: partial(potential_energy, likelihood.model, (b,), {}))
 
     def start(blocks: Any, key: jax.Array, point: Any) -> Any:
-        dense = sum(x.size for x in point.values()) <= _MOST_FOR_DENSE_MASS
-        settings = {"dense_mass": dense, "trajectory_length": None} | options
+        settings = _settings(likelihood, sum(x.size for x in point.values())) | options
         return init_kernel(point, num_warmup, model_args=(blocks,), rng_key=key, **settings)
 
     def hyper_at(point: Any) -> dict[str, Any]:
@@ -92,6 +91,13 @@ def sample(
         finally:
             stop.set()
     return jax.tree.map(lambda *x: np.stack(x), *chains)
+
+
+def _settings(likelihood: Likelihood, size: int) -> dict[str, Any]:
+    settings = {"dense_mass": size <= _MOST_FOR_DENSE_MASS, "trajectory_length": None}
+    # A fitted bound makes the likelihood jump as it passes each sample. No step size removes that error, so aiming
+    # for the usual acceptance would shrink the steps without end.
+    return settings | ({"target_accept_prob": 0.6, "max_tree_depth": 8} if likelihood.population.stages.has_edges else {})
 
 
 def _compile(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from ..catalog import Catalog
 from ..errors import InputError, listing
 from ..events import Event
-from ..io.files import named_files, reading
+from ..io.files import named_files, reading, unchanged
 from ..io.formats import Contents, read_contents
 from ..tables import Table, as_table, is_numeric
 from .columns import completed
@@ -84,7 +84,7 @@ def read_events(paths: Any, *, label: Any = None, distance_prior: Any = None, co
                     )
                 distance = distance if np.ptp(table["redshift"]) or len(table["redshift"]) == 1 else None
                 prior = DefaultPrior(distance, _mass_prior(contents.priors), _spin_max(path, contents, table), cosmology)
-            yield replace(Event.describe(name, table, prior, None), load=partial(_load, path, chosen, cosmology))
+            yield replace(Event.describe(name, table, prior, None), load=unchanged(path, partial(_load, path, chosen, cosmology)))
 
     catalog = Catalog._of(events())
     if isinstance(distance_prior, str) and not {None, distance_prior} & set(settled.values()):

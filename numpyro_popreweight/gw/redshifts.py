@@ -9,9 +9,9 @@ from jax import Array
 from numpyro.distributions.constraints import positive, real
 
 from .cosmology import PLANCK15_GWPOPULATION, as_cosmology
-from .distributions import Bounded, draw_by_rejection
+from .distributions import Bounded
 
-_DEGREE = 14
+_DEGREE, _CELLS = 14, 2048
 
 
 class _Redshift(Bounded):
@@ -27,7 +27,7 @@ class _Redshift(Bounded):
     def _log_rate(self, z: Array) -> Array:
         raise NotImplementedError
 
-    def _log_shape(self, z: Array) -> Array:
+    def _log_shape(self, z: Any) -> Array:
         """The log of the density over z², up to a constant."""
         reach = float(np.log1p(self.high))
 
@@ -47,14 +47,11 @@ class _Redshift(Bounded):
         return 2 * jnp.log(value) + self._log_shape(value) - jnp.log((weights * z**2 * jnp.exp(self._log_shape(z))).sum(0))
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        # The margin covers any peak between the nodes.
-        ceiling = self._log_shape(self._quadrature(0, self.high, 96)[0]).max(0) + 0.05
-
-        def propose(key: Array) -> tuple[Array, Array]:
-            z = self.high * jnp.cbrt(jax.random.uniform(key, self.shape(sample_shape)))
-            return z, self._log_shape(z) - ceiling
-
-        return draw_by_rejection(key, propose)
+        edges = np.expm1(np.linspace(0, np.log1p(self.high), _CELLS + 1))
+        z, widths = (x.reshape(-1, *[1] * len(self.batch_shape)) for x in ((edges[1:] + edges[:-1]) / 2, np.diff(edges)))
+        cdf = jnp.cumulative_sum(jnp.moveaxis(widths * z**2 * jnp.exp(self._log_shape(z)), 0, -1), axis=-1, include_initial=True)
+        targets = jax.random.uniform(key, self.shape(sample_shape)) * cdf[..., -1]
+        return jnp.vectorize(lambda target, cdf: jnp.interp(target, cdf, edges), signature="(),(n)->()")(targets, cdf)
 
 
 class PowerLawRedshift(_Redshift):

@@ -14,7 +14,7 @@ from ..catalog import Catalog
 from ..errors import InputError, listing
 from ..selection import Injections
 from ..tables import Table, as_table, distinct, split_events
-from .files import named_files, reading
+from .files import named_files, reading, unchanged
 from .formats import Label, read_contents
 
 
@@ -57,7 +57,7 @@ def read_catalog(
             raise InputError(f"{path} holds {len(events)} events. To read several such files, pass event_column='event'.")
         return events[0][1]
 
-    return Catalog({name: partial(load, path, name) for name, path in files.items()}, **catalog_options)
+    return Catalog({name: unchanged(path, partial(load, path, name)) for name, path in files.items()}, **catalog_options)
 
 
 def read_injections(

@@ -6,7 +6,7 @@ import threading
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,19 @@ def reading(path: Path) -> Iterator[None]:
             raise
         except _DAMAGE as error:
             raise InputError(f"it is cut short, damaged, or not what its extension says ({error}).") from error
+
+
+def unchanged(path: Path, load: Callable[[], Any]) -> Callable[[], Any]:
+    """A loader that refuses a file which has been written to since now."""
+    with reading(path):
+        stamp = path.stat().st_mtime_ns, path.stat().st_size
+
+    def checked() -> Any:
+        if path.exists() and (path.stat().st_mtime_ns, path.stat().st_size) != stamp:
+            raise InputError(f"{path} has changed since the catalog was read. Read the catalog again.")
+        return load()
+
+    return checked
 
 
 @contextmanager

@@ -35,7 +35,7 @@ def read_tree(path: Path) -> xr.DataTree:
     with path.open("rb") as file:
         classic = file.read(3) == b"CDF"
     # The netCDF library would read the missing end of a classic file as zeros.
-    tree = xr.load_datatree(path, engine="scipy" if classic else "netcdf4")
+    tree = xr.DataTree(xr.load_dataset(path, engine="scipy")) if classic else xr.load_datatree(path, engine="netcdf4")
     if tree.attrs.get(_VERSION_ATTRIBUTE, 0) > FORMAT_VERSION:
         raise InputError(
             f"it has format {tree.attrs[_VERSION_ATTRIBUTE]}, and this version reads up to {FORMAT_VERSION}. "

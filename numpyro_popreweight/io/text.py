@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import re
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ _SEPARATORS = ("\t", ";", "|", ",", " ", "\x1f")  # The last never occurs: it st
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eEdD][-+]?\d+)?")
 _COMMA_NUMBER = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "-nan", "NULL", "null", "None"]
 _LINES_INSPECTED = 60
 
 
@@ -53,6 +53,8 @@ def read_text(path: Path, label_column: str | None = None) -> Text:
             names=range(len(names)),
             decimal=_decimal_mark([x for row in rows[:_LINES_INSPECTED] for x in _split(row, separator)]),
             converters=dict.fromkeys(labels, str.strip),
+            na_values={i: _MISSING for i in range(len(names)) if i not in labels},
+            keep_default_na=False,
             skipinitialspace=True,
             float_precision="round_trip",
             low_memory=False,
@@ -73,19 +75,22 @@ def _split(line: str, separator: str) -> list[str]:
 def _header(lines: list[str], plain: list[int], separator: str) -> tuple[str, list[str], int] | None:
     """The separator, the names and the first row of data, if this separator makes a table of the lines."""
     fields = {i: _split(lines[i], separator) for i in plain[:_LINES_INSPECTED]}
-    numeric = {i: row for i, row in fields.items() if any(map(_NUMBER.fullmatch, row))}
-    widths = Counter(len(row) for row in reversed(numeric.values()))
-    width = widths.most_common(1)[0][0] if widths else 0
-    if width < (1 if separator == _SEPARATORS[-1] else 2):
+    patterns = {i: tuple(bool(_NUMBER.fullmatch(field)) for field in row) for i, row in fields.items()}
+    patterns = {i: pattern for i, pattern in patterns.items() if any(pattern)}
+    usual = max(reversed(patterns.values()), key=list(patterns.values()).count, default=())
+    if len(usual) < (1 if separator == _SEPARATORS[-1] else 2):
         return None
-    # The header is the last line with a name for each column above the first row of this width. It may be a comment.
-    first = min(i for i, row in numeric.items() if len(row) == width)
-    above = [i for i in plain if i < first]
-    for i in (*above[-1:], *range(first - 1, above[-1] if above else -1, -1)):
-        names = _split(lines[i].lstrip("#% "), separator)
-        names += [""] * (len(names) == width - 1 and not any(row[-1] for row in numeric.values()))
-        if len(names) >= width and not any(names[width:]) and not any(map(_NUMBER.fullmatch, names)):
-            return separator, names, i + 1
+    ends_in_separator = not any(fields[i][-1] for i in patterns)
+    # The header is the line above the first row of data, or a comment there. A title may pass for an unusual row.
+    for first, pattern in patterns.items():
+        above = max((i for i in plain[:_LINES_INSPECTED] if i < first), default=-1)
+        for i in (*[above] * (above >= 0), *range(first - 1, above, -1)) if len(pattern) == len(usual) else ():
+            names = _split(lines[i].lstrip("#% "), separator)
+            names += [""] * (ends_in_separator and len(names) < len(usual))
+            if len(names) >= len(usual) and not any(names[len(usual) :]) and not any(map(_NUMBER.fullmatch, names)):
+                return separator, names, i + 1
+        if pattern == usual:
+            break
     return None
 
 

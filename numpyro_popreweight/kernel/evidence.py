@@ -61,14 +61,15 @@ def evidence(blocks: Blocks, hyper: Arrays, *, stages: Stages, num_events: int) 
 
     # Computing a page again for its gradient is quicker than keeping all pages' intermediate values.
     @partial(jax.checkpoint, prevent_cse=False)
-    def per_block(terms: Terms, log_base: Array, covariates: Arrays) -> tuple[Array, Array, Array]:
-        exponent, factor = jax.vmap(per_row, (0, 0, None))(terms, jnp.zeros_like(log_base), covariates)
+    def per_block(terms: Terms, log_base: Array, covariates: Arrays, zeros: Array) -> tuple[Array, Array, Array]:
+        exponent, factor = jax.vmap(per_row, (0, 0, None))(terms, zeros, covariates)
         exponent += log_base
         peak = lax.stop_gradient(exponent).max()
         weights = factor * jnp.exp(exponent - _finite(peak))
         return peak, weights.sum(), (weights * weights).sum()
 
-    peaks, sums, squares = (x.ravel() for x in lax.map(lambda page: jax.vmap(per_block)(*page), blocks[:3]))
+    by_page = lax.map(lambda page: jax.vmap(per_block)(*page, jnp.zeros_like(page[1])), blocks[:3])
+    peaks, sums, squares = (x.ravel() for x in by_page)
     owner = blocks.owner.ravel()
     by_event = {"segment_ids": owner, "num_segments": num_events, "indices_are_sorted": True}
     shift = _finite(jax.ops.segment_max(peaks, **by_event))

@@ -31,6 +31,12 @@ class Stages:
         self.sample_terms = tuple(node for node in outside if "sample" in node.kinds)
         self.draw_terms = tuple(x for x in outside if "hyper" in x.kinds or (x.primitive and not x.kinds and not x.shape))
 
+    @property
+    def has_edges(self) -> bool:
+        """Whether a column is compared with a hyperparameter, as at a bound of the support."""
+        comparisons = (node for node in self.inner_loop if node.op in ("lt", "le", "gt", "ge"))
+        return any(not any(x.mixed for x in node.operands) for node in comparisons)
+
     def __hash__(self) -> int:
         return hash(self.log_density)
 

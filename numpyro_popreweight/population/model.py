@@ -18,7 +18,7 @@ from ..kernel.tracing import trace
 from ..support import log_prob_and_support
 from .core import POSITION, Layout, Population
 from .noncentred import invert
-from .roles import check_hyperparameters, check_other_sites, latent_behind, parameter_sites
+from .roles import check_clashes, check_hyperparameters, check_other_sites, latent_behind, parameter_sites
 from .sites import Site, run_model, survey, without_sites
 
 Term = tuple[Node, Node]
@@ -41,6 +41,8 @@ def read_model(
     values = {name: _as_site(whole[name], sites[name], axes[name]) for name in axes}
     own = {name: _as_site(layout.column(name), sites[name], axes[name], alone=True) for name in axes}
     nodes, terms = _trace_sites(call, covariates, sites, posterior, values, own)
+    if parameters is None and not joint:
+        check_clashes(axes, terms, sites, posterior or {})
 
     carriers = {name: name for name in axes if sites[name].kind == "latent"}
     for name in [name for name in axes if name not in carriers]:

@@ -30,6 +30,16 @@ def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str
     return [name for name in names if _reparametrises(name) not in computed]
 
 
+def check_clashes(names: Collection[str], terms: Terms, sites: dict[str, Site], posterior: dict[str, Form]) -> None:
+    """Refuse a one-event model's site that is named like a column but was fitted as a hyperparameter."""
+    parents = {parent for name in names if name in terms for parent in placeholders(terms[name], "sample") if parent != name}
+    if clashes := [name for name in names if name in parents and _is_stored(sites[name], posterior)]:
+        raise InputError(
+            f"Site {listing(clashes)} is both a column of the catalog and a variable of the posterior. Say which sites "
+            f"are the event's, as in parameters={[name for name in names if name not in clashes]}."
+        )
+
+
 def latent_behind(
     name: str,
     nodes: dict[str, Node],
