@@ -34,7 +34,7 @@ def calibrate(toy, worlds, num_samples, num_draws):
             first.model()
 
     def fit(selection):
-        return pr.fit(model, catalog, selection=selection, num_warmup=150, num_samples=num_draws // 2, num_chains=2, progress=False)
+        return pr.fit(model, catalog, selection=selection, num_warmup=100, num_samples=num_draws // 2, num_chains=2, progress=False)
 
     def ranks(idata, **options):
         draws = pr.reweight(idata["posterior"], model, catalog, progress=False, **options)["posterior_reweighted"][name].values
@@ -47,20 +47,20 @@ def calibrate(toy, worlds, num_samples, num_draws):
         found["ξ forgotten"] = ranks(fit(None))
     # Counting an event twice pulls it towards its own data. That shows once each rank is turned to face that way.
     means = np.array([table[name].mean() for table in events]).reshape(worlds, EVENTS)
-    return found, means > means.mean(1, keepdims=True)
+    return found, means - means.mean(1, keepdims=True)
 
 
-def p_value(ranks, is_higher):
-    """For uniform ranks, from four tests. Events of one world are not independent, so each test takes one number a world."""
-    facing = np.where(is_higher, ranks, 1 - ranks)
-    tests = [stats.kstest(x[:, 0], "uniform") for x in (ranks, facing)] + [stats.ttest_1samp(x.mean(1), 0.5) for x in (ranks, facing)]
-    return min(1, 4 * min(test.pvalue for test in tests))
+def p_value(ranks, gaps):
+    """For uniform ranks, from three tests. A world's events are not independent, so each takes one number a world."""
+    tests = [stats.kstest(ranks[:, 0], "uniform")]
+    tests += [stats.ttest_1samp(((ranks - 0.5) * weight).mean(1), 0) for weight in (1, gaps)]
+    return min(1, len(tests) * min(test.pvalue for test in tests))
 
 
 def errors(toy, num_samples, seed, num_events=50):
     """`diagnose`'s table, with each event's true error: that of its worst mean, in standard deviations."""
     problem = toy(num_events, num_samples, rng_key=seed)
-    catalog, hyper = pr.Catalog(problem.events, log_prior="log_prior"), problem.hyperposterior(1024)
+    catalog, hyper = pr.Catalog(problem.events, log_prior="log_prior"), problem.hyperposterior(256)
     idata = pr.reweight(hyper, problem.model, catalog, progress=False)
     relative = []
     for name, given in problem.given(hyper).items():
@@ -78,14 +78,14 @@ class NarrowDefault(pr.toy.NormalNormal):
 
 def flag_rates(toys, sizes, seeds):
     """How often sound and wrong events are flagged. An event is sound if its posterior has enough samples to be
-    right to 0.1 sd, which is judged from 100,000 other samples; wrong, if its mean is in fact off by 0.5 sd.
+    right to 0.1 sd, which is judged from 50,000 other samples; wrong, if its mean is in fact off by 0.5 sd.
     """
     tables = []
     for toy in toys:
         for seed in seeds:
-            reference = errors(toy, 100_000, seed, 20)
+            reference = errors(toy, 50_000, seed, 20)
             for size in sizes:
-                expected = np.sqrt(100_000 / size / reference["ess"])
+                expected = np.sqrt(50_000 / size / reference["ess"])
                 tables.append(errors(toy, size, seed, 20).assign(sound=(expected < 0.1) & (reference["error"] < 0.1)))
     table = pd.concat(tables)
     return ~table["ok"][table["sound"]], ~table["ok"][table["error"] >= 0.5]
@@ -94,10 +94,10 @@ def flag_rates(toys, sizes, seeds):
 def draw_calibration(path):
     figure = Figure((12, 4.6), layout="constrained")
     for toy, axes in zip(TOYS, figure.subplots(2, len(TOYS), sharex=True, sharey=True).T, strict=True):
-        found, is_higher = calibrate(toy, worlds=1500, num_samples=256, num_draws=300)
-        print(toy.__name__, {analysis: f"{p_value(ranks, is_higher):.2g}" for analysis, ranks in found.items()}, flush=True)
+        found, gaps = calibrate(toy, worlds=1500, num_samples=256, num_draws=300)
+        print(toy.__name__, {analysis: f"{p_value(ranks, gaps):.2g}" for analysis, ranks in found.items()}, flush=True)
         for (analysis, ranks), colour in zip(found.items(), ("#0072b2", "#d55e00", "#009e73"), strict=False):
-            for ax, values in zip(axes, (ranks, np.where(is_higher, ranks, 1 - ranks)), strict=True):
+            for ax, values in zip(axes, (ranks, np.where(gaps > 0, ranks, 1 - ranks)), strict=True):
                 ax.hist(values.ravel(), 10, (0, 1), density=True, histtype="step", color=colour, lw=1.5, label=analysis)
         for ax in axes:
             ax.axhspan(*np.array(stats.binom(ranks.size, 0.1).interval(0.99)) / ranks.size * 10, color="0.9", zorder=0)

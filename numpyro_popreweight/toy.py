@@ -139,7 +139,7 @@ class Toy(ABC):
 class NormalNormal(Toy):
     """``theta ~ Normal(mu, tau)``, measured once with a known error between 0.5 and 1.5."""
 
-    bounds = {"mu": (-2, 2), "tau": (0.5, 2)}
+    bounds = {"mu": (-4, 4), "tau": (0.4, 1.2)}
     _update = staticmethod(conjugate.normal_normal)
 
     def _population(self, mu: Any, tau: Any) -> dist.Distribution:
@@ -155,6 +155,8 @@ class NormalNormal(Toy):
 
 class SelectedNormal(NormalNormal):
     """``theta ~ Normal(mu, tau)``, measured with unit error and detected only if the measurement is positive."""
+
+    bounds = {"mu": (-2, 2), "tau": (0.5, 2)}
 
     @staticmethod
     def selection(hyper: Arrays) -> Any:
@@ -203,7 +205,7 @@ class PoissonGamma(Toy):
 
 
 class NormalGamma(Toy):
-    """``precision ~ Gamma(4, rate)`` and ``mean ~ Normal(mu, precision ** -0.5)``, measured by five values."""
+    """``precision ~ Gamma(4, rate)`` and ``mean ~ Normal(mu, (4 precision) ** -0.5)``, measured by five values."""
 
     bounds = {"mu": (-2, 2), "rate": (2, 8)}
     parameters = ("mean", "precision")
@@ -212,10 +214,10 @@ class NormalGamma(Toy):
     def model(self) -> None:
         hyper = self._hyperprior()
         precision = numpyro.sample("precision", dist.Gamma(4, hyper["rate"]))
-        numpyro.sample("mean", dist.Normal(hyper["mu"], precision**-0.5))
+        numpyro.sample("mean", dist.Normal(hyper["mu"], (4 * precision) ** -0.5))
 
     def _population(self, mu: Any, rate: Any) -> dist.Distribution:
-        return conjugate.NormalGamma(mu, 1, 4, rate)
+        return conjugate.NormalGamma(mu, 4, 4, rate)
 
     def _default_prior(self) -> dist.Distribution:
         return conjugate.NormalGamma(0, 0.05, 1, 1)

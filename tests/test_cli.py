@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
-from helpers import group, normal_draws, normal_events
+from helpers import few_samples, group, normal_draws, normal_events
 from scipy import stats
 
 import numpyro_popreweight as pr
@@ -65,6 +65,7 @@ def test_run_then_summary_and_report(folder, result, catalog):
     assert "All 3 events pass" in (folder / "out.html").read_text(encoding="utf-8")
 
 
+@few_samples
 def test_fit_then_run_with_a_new_event():
     options = "--model model.py:population --prior-column p"
     fitted = popreweight(f"fit A.csv B.csv {options} --selection model.py:log_xi --num-warmup 100 --num-samples 200 -o fit.nc")

@@ -77,7 +77,7 @@ def test_rewrites_keep_values_zeros_and_nans(function):
         stages = Stages(apply(function, placeholder("sample", "x", (), float), placeholder("hyper", "h", (), float)))
 
         def staged(x, h):
-            exponent, factor = stages.per_pair(stages.per_sample({"x": x}, {}), {}, stages.per_draw({"h": h}))
+            exponent, factor = stages.per_pair(stages.per_sample({"x": x}, {}), {}, stages.per_event(stages.per_draw({"h": h}), {}))
             return exponent + jnp.log(factor)
 
         x, h = (grid.ravel() for grid in np.meshgrid(AWKWARD, AWKWARD))

@@ -325,4 +325,4 @@ def test_a_plate_does_not_reach_the_inner_loop(model):
     covariates = {} if model is discrete else {"x": np.linspace(0, 1, size)}
     layout = Layout.of(pr.Catalog([EVENTS["A"]] * size, prior=pr.FLAT, covariates=covariates))
     stages = read_population(in_plate(model, size), layout, dict.fromkeys(HYPER, Form((), np.dtype(float)))).stages
-    assert not any(size in node.shape for node in (*stages.inner_loop, *stages.draw_terms, *stages.sample_terms))
+    assert not any(size in node.shape for node in (*stages.inner_loop, *stages.draw_terms, *stages.event_terms, *stages.sample_terms))

@@ -56,7 +56,6 @@ def read_text(path: Path, label_column: str | None = None) -> Text:
             na_values={i: _MISSING for i in range(len(names)) if i not in labels},
             keep_default_na=False,
             skipinitialspace=True,
-            float_precision="round_trip",
             low_memory=False,
         )
     except pd.errors.ParserError as error:

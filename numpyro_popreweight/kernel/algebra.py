@@ -41,7 +41,7 @@ def cheapen(output: Node) -> Node:
             return node
         if node.op == "pow":
             return apply(_power, *node.operands)
-        if node.op == "div" and node.operands[1].kinds and not node.operands[1].mixed:
+        if node.op == "div" and node.operands[1].kinds and not node.operands[1].kinds >= {"sample", "hyper"}:
             return apply(lambda above, below: above * (1 / below), *node.operands)
         return node
 

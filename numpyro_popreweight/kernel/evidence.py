@@ -47,7 +47,7 @@ def evidence(blocks: Blocks, hyper: Arrays, *, stages: Stages, num_events: int) 
 
     tables = {node.operands[0] for node in stages.inner_loop if node.op in _LOOK_UPS}
 
-    def per_row(terms: Terms, zero: Array, covariates: Arrays) -> tuple[Array, Array]:
+    def per_row(terms: Terms, zero: Array, covariates: Arrays, event_terms: Terms) -> tuple[Array, Array]:
         # Outside the support, a row's share of the gradient is often 0 × inf. It can be dropped only before the
         # shares are added up, so each row gets its own copy (+ zero) of the per-draw terms, or of what it looks up.
         def guard(x: Array) -> Array:
@@ -56,13 +56,14 @@ def evidence(blocks: Blocks, hyper: Arrays, *, stages: Stages, num_events: int) 
         def bind(node: Node, *values: Any) -> Array:
             return guard(node.bind(*values)) if node.op in _LOOK_UPS else node.bind(*values)
 
-        own = tuple(x if node in tables else guard(x) for node, x in zip(stages.draw_terms, draw_terms, strict=True))
+        own = tuple(x if node in tables else guard(x) for node, x in zip(stages.event_terms, event_terms, strict=True))
         return stages.per_pair(terms, covariates, own, bind)
 
     # Computing a page again for its gradient is quicker than keeping all pages' intermediate values.
     @partial(jax.checkpoint, prevent_cse=False)
     def per_block(terms: Terms, log_base: Array, covariates: Arrays, zeros: Array) -> tuple[Array, Array, Array]:
-        exponent, factor = jax.vmap(per_row, (0, 0, None))(terms, zeros, covariates)
+        event_terms = stages.per_event(draw_terms, covariates)
+        exponent, factor = jax.vmap(per_row, (0, 0, None, None))(terms, zeros, covariates, event_terms)
         exponent += log_base
         peak = lax.stop_gradient(exponent).max()
         weights = factor * jnp.exp(exponent - _finite(peak))

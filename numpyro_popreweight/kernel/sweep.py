@@ -76,10 +76,11 @@ def sweep(rows: Rows, lanes: Lanes, *, stages: Stages, tiling: Tiling, rescale: 
     def visit_tile(tile: Array, state: tuple[Array, Swept]) -> tuple[Array, Swept]:
         buffer, swept = state
         draw_terms, share, uniforms = _get(by_tile, tile)
+        event_terms = jax.vmap(stages.per_event, (0, None), axis_size=width)(draw_terms, rows.covariates)
 
         def weight_parts(chunk: Array) -> tuple[Array, Array]:
             sample_terms, log_base = _get(by_chunk, chunk)
-            exponent, factor = per_pair(sample_terms, rows.covariates, draw_terms)
+            exponent, factor = per_pair(sample_terms, rows.covariates, event_terms)
             return exponent + log_base, factor
 
         def highest(chunk: Array, peak: Array) -> Array:
