@@ -11,7 +11,7 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from .errors import InputError, about, listing
-from .kernel.compiled import for_each_sample
+from .kernel.compiled import for_each_row
 from .kernel.graph import Node, placeholder
 from .kernel.tracing import precision, trace_per_sample
 from .support import log_density
@@ -148,7 +148,7 @@ def _on_rows(function: Callable[[Table], Any], table: Table) -> np.ndarray:
     with precision("float64"):
         traced = _traced(function, tuple((n, x.shape[1:], x.dtype) for n, x in table.items() if is_numeric(x)))
         if traced is not None:
-            return for_each_sample(traced, table, size)
+            return for_each_row((traced,), "sample", table, size)[0]
         with np.errstate(all="ignore"):
             wide = {name: x.astype(float) if x.dtype.kind == "f" else x.copy() for name, x in table.items()}
             values = np.asarray(function(wide), float)

@@ -15,7 +15,7 @@ from .diagnostics import warn_if_unreliable
 from .errors import InputError, listing
 from .events import Form
 from .inference_data import container, flat_draws, groups_of, posterior_of
-from .kernel.compiled import for_each_draw
+from .kernel.compiled import for_each_row
 from .kernel.graph import placeholder, placeholders
 from .kernel.tracing import precision, trace
 from .per_event import Reweighted, Reweighter, Task, weigh_injections
@@ -205,7 +205,7 @@ def _log_selection(
         return weigh_injections(population, selection, hyper, count).log_evidence
     with precision("float64"):
         inputs = {name: placeholder("hyper", name, x.shape[1:], x.dtype) for name, x in hyper.items()}
-        values = np.asarray(for_each_draw((trace(partial(log_detected, selection), inputs),), hyper, count)[0])
+        values = for_each_row((trace(partial(log_detected, selection), inputs),), "hyper", hyper, count)[0]
     if not np.isfinite(values).all():
         draw = np.flatnonzero(~np.isfinite(values))[0]
         raise InputError(f"log ξ is {values[draw]} at hyper draw {draw}. The selection must cover every fitted population.")

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions.constraints import positive, real
 
+from ..kernel.algebra import polynomial
 from .cosmology import PLANCK15_GWPOPULATION, as_cosmology
 from .distributions import Bounded
 
@@ -37,10 +38,7 @@ class _Redshift(Bounded):
 
         # A polynomial in log(1 + z) is right to 1e-8, and compiles much faster than a table.
         series = np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(log_volume, _DEGREE))
-        x, total = 2 / reach * jnp.log1p(z) - 1, jnp.zeros(())
-        for coefficient in series[::-1].tolist():
-            total = total * x + coefficient
-        return total + self._log_rate(z)
+        return polynomial(series.tolist(), 2 / reach * jnp.log1p(z) - 1) + self._log_rate(z)
 
     def _log_prob(self, value: Array) -> Array:
         z, weights = self._quadrature(0, self.high, 96)

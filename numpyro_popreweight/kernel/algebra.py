@@ -3,8 +3,10 @@
 Each changes a weight by rounding error only.
 """
 
+import math
 from collections import Counter, defaultdict
 from functools import reduce
+from itertools import zip_longest
 from typing import Any
 
 import jax.numpy as jnp
@@ -78,6 +80,32 @@ def split_logs(log_density: Node) -> tuple[Node, Node]:
 
     arguments = [node.operands[0].operands[1] if _near_one(node) else node.operands[0] for node in logs]
     return apply(combine, plain, arguments, [node for node, _ in conditions])
+
+
+def exp(x: Array) -> Array:
+    """``jnp.exp`` to two units in the last place, in a shorter chain of dependent steps, which is what limits the loop."""
+    if x.dtype != np.float64:
+        return jnp.exp(x)
+    bounded = jnp.where(x > 710, 710, x)
+    twos = jnp.rint(bounded * math.log2(math.e))
+    rest = bounded - twos * 0.6931471803691238 - twos * 1.9082149292705877e-10  # log 2, in two parts
+    scale = lax.bitcast_convert_type(lax.bitcast_convert_type(twos + (2.0**52 + 1023), np.int64) << 52, np.float64)
+    return jnp.where(x < -708, 0, polynomial([1 / math.factorial(n) for n in range(13)], rest) * scale)
+
+
+def polynomial(coefficients: list[Any], x: Any) -> Array:
+    """``c[0] + c[1] x + ...`` by Estrin's scheme, whose steps need not wait for each other as Horner's do."""
+    while len(coefficients) > 1:
+        pairs = zip_longest(coefficients[::2], coefficients[1::2])
+        coefficients, x = [a if b is None else a + b * x for a, b in pairs], x * x
+    return coefficients[0]
+
+
+def bind_with_fast_exp(node: Node, *values: Array) -> Array:
+    """Apply an operation, with `exp` for any exponential. The result is not for differentiating."""
+    if node.op == "logistic":
+        return 1 / (1 + exp(-values[0]))
+    return exp(*values) if node.op == "exp" else node.bind(*values)
 
 
 def _as_sum(total: Node) -> tuple[dict[Node, int], list[tuple[Node, bool]]]:

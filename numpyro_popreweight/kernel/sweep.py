@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .algebra import bind_with_fast_exp, exp
 from .stages import Arrays, Stages, Terms
 
 _BLOCK = 16
@@ -55,8 +56,8 @@ class Swept(NamedTuple):
     """The results by lane, and the marginal weights by batch."""
 
     row: Any
-    log_evidence: Any
-    ess: Any
+    sums: Any
+    """For each lane: the sum of the weights, the sum of their squares, and the log of what they were divided by."""
     marginal: Any
 
 
@@ -70,11 +71,11 @@ def sweep(rows: Rows, lanes: Lanes, *, stages: Stages, tiling: Tiling, rescale: 
     per_sample = jax.vmap(stages.per_sample, (0, None), axis_size=tiling.capacity)
     by_chunk = _fold((per_sample(rows.columns, rows.covariates), rows.log_base), chunks)
     by_tile = _fold(lanes[:3], tiles)
-    per_pair = jax.vmap(stages.per_pair, (0, None, None), axis_size=tiling.chunk)
+    per_pair = jax.vmap(partial(stages.per_pair, bind=bind_with_fast_exp), (0, None, None), axis_size=tiling.chunk)
     per_pair = jax.vmap(per_pair, (None, None, 0), axis_size=width)
 
-    def visit_tile(tile: Array, state: tuple[Array, Swept]) -> tuple[Array, Swept]:
-        buffer, swept = state
+    def visit_tile(tile: Array, state: tuple[Array, Array, Swept]) -> tuple[Array, Array, Swept]:
+        buffer, running, swept = state
         draw_terms, share, uniforms = _get(by_tile, tile)
         event_terms = jax.vmap(stages.per_event, (0, None), axis_size=width)(draw_terms, rows.covariates)
 
@@ -91,35 +92,37 @@ def sweep(rows: Rows, lanes: Lanes, *, stages: Stages, tiling: Tiling, rescale: 
             peak = lax.fori_loop(0, rows.num_chunks, highest, shift - jnp.inf)
             shift = jnp.where(jnp.isfinite(peak), peak, 0)
 
-        def visit_chunk(chunk: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            buffer, starts, total, squares = state
+        # XLA runs a loop body of eight operations or fewer in one thread; a longer one goes through its thread pool.
+        def visit_chunk(chunk: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            buffer, running = state
             exponent, factor = weight_parts(chunk)
             # The barrier stops XLA from computing the weights anew for each use.
-            weights = lax.optimization_barrier(factor * jnp.exp(exponent - shift[:, None]))
-            buffer, starts = _set((buffer, starts), chunk, (weights, total))
-            return buffer, starts, total + weights.sum(1), squares + (weights * weights).sum(1)
-
-        start = buffer, zeros((chunks, width)) + jnp.inf, zeros(width), zeros(width)
-        buffer, starts, total, squares = lax.fori_loop(0, rows.num_chunks, visit_chunk, start)
-        coefficient = jnp.where(total > 0, share / total, 0)
+            weights = lax.optimization_barrier(factor * exp(exponent - shift[:, None]))
+            sums = _get(running, chunk) + jnp.stack([weights.sum(1), (weights * weights).sum(1)])
+            return _set(buffer, chunk, weights), _set(running, chunk + 1, sums)
 
         def add_chunk(chunk: Array, marginal: Array) -> Array:
-            place = lax.rem(tile, np.int32(tiling.batches)) * chunks + chunk
+            place = first_place + chunk
             return _set(marginal, place, _get(marginal, place) + _matmul(coefficient, _get(buffer, chunk)))
 
-        row = _inverse_cdf(buffer, starts, uniforms * total[:, None])
-        by_lane = _set(swept[:3], tile, (row, jnp.log(total) + shift, total * total / squares))
-        return buffer, Swept(*by_lane, lax.fori_loop(0, rows.num_chunks, add_chunk, swept.marginal))
+        buffer, running = lax.fori_loop(0, rows.num_chunks, visit_chunk, (buffer, running))
+        sums = _get(running, rows.num_chunks)
+        coefficient, first_place = jnp.where(sums[0] > 0, share / sums[0], 0), lax.rem(tile, np.int32(tiling.batches)) * chunks
+        row = _inverse_cdf(buffer, running[:, 0], uniforms * sums[0, :, None])
+        by_lane = _set(swept[:2], tile, (row, jnp.stack([*sums, shift], 1)))
+        return buffer, running, Swept(*by_lane, lax.fori_loop(0, rows.num_chunks, add_chunk, swept.marginal))
 
-    row = jnp.zeros(by_tile[2].shape, jnp.int32)
-    empty = Swept(row, zeros((tiles, width)), zeros((tiles, width)), zeros((tiling.batches * chunks, tiling.chunk)))
-    _, swept = lax.fori_loop(0, lanes.num_tiles, visit_tile, (zeros((chunks, width, tiling.chunk)), empty))
-    return Swept(*(lax.collapse(x, 0, 2) for x in swept[:3]), swept.marginal.reshape(tiling.batches, -1))
+    # The sums of the weights and of their squares before each chunk. No target reaches a chunk that is not visited.
+    running = jnp.where(jnp.arange(chunks + 1)[:, None, None] > 0, jnp.inf, zeros((2, width)))
+    empty = Swept(jnp.zeros(by_tile[2].shape, jnp.int32), zeros((tiles, width, 3)), zeros((tiling.batches * chunks, tiling.chunk)))
+    *_, swept = lax.fori_loop(0, lanes.num_tiles, visit_tile, (zeros((chunks, width, tiling.chunk)), running, empty))
+    return Swept(*(lax.collapse(x, 0, 2) for x in swept[:2]), swept.marginal.reshape(tiling.batches, -1))
 
 
-def in_range(log_evidence: np.ndarray) -> bool:
-    """Whether weights with these sums, and their squares, stayed clear of overflow and underflow."""
-    return bool(np.all(np.abs(log_evidence) < np.log(np.finfo(log_evidence.dtype).max) / 3))
+def in_range(swept: Swept) -> np.ndarray:
+    """For each lane, whether the weights and their squares stayed clear of overflow and underflow."""
+    limit = np.finfo(swept.sums.dtype).max ** (1 / 3)
+    return (swept.sums[:, 0] > 1 / limit) & (swept.sums[:, 0] < limit)
 
 
 def _inverse_cdf(buffer: Array, starts: Array, targets: Array) -> Array:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..events import Samples
-from ..kernel.compiled import compiled, for_each_draw, padded
+from ..kernel.compiled import compiled, for_each_row, padded
 from ..kernel.stages import Stages, Terms
 from ..kernel.sweep import Lanes, Rows, Swept, Tiling, in_range, sweep
 from ..kernel.tracing import precision
@@ -76,10 +76,12 @@ class Sweeper:
 
         by_lane, marginal = [], np.zeros((tiling.batches, size))
         for swept in map_calls(call, range(0, len(share), tiling.lanes)):
-            by_lane.append(swept[:3])
+            by_lane.append(swept[:2])
             marginal += swept.marginal
-        row, log_evidence, ess = (np.concatenate(parts)[seating.lane] for parts in zip(*by_lane, strict=True))
-        return Weighed(row[np.arange(self.count), seating.seat], log_evidence.astype(float) + offset, ess, marginal)
+        row, sums = (np.concatenate(parts)[seating.lane] for parts in zip(*by_lane, strict=True))
+        total, squares, shift = sums.astype(float).T
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return Weighed(row[np.arange(self.count), seating.seat], np.log(total) + shift + offset, total**2 / squares, marginal)
 
     def _call(
         self, rows: Rows, tiling: Tiling, source: np.ndarray, share: np.ndarray, uniforms: np.ndarray, hold: bool
@@ -94,14 +96,15 @@ class Sweeper:
                 kernel = compiled(sweep, rows, lanes, stages=self.stages, tiling=tiling, rescale=rescale)
                 terms = terms or self._terms(source, tiling.lanes, hold)
                 swept = Swept(*map(np.asarray, kernel(rows, lanes._replace(terms=terms))))
-                if in_range(swept.log_evidence[:used]):
+                if in_range(swept)[:used].all():
                     break
         return swept
 
     def _terms(self, source: np.ndarray, lanes: int, hold: bool) -> Terms:
         def compute() -> Terms:
             with precision(self._dtype):
-                return for_each_draw(self.stages.draw_terms, {name: x[source] for name, x in self.hyper.items()}, lanes)
+                hyper = {name: x[source] for name, x in self.hyper.items()}
+                return jax.device_put(for_each_row(self.stages.draw_terms, "hyper", hyper, lanes))
 
         key = lanes, source.tobytes()
         with self._lock:
