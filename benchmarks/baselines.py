@@ -12,7 +12,7 @@ import xarray as xr
 
 DATA = Path(os.environ.get("POPREWEIGHT_DATA", Path(__file__).resolve().parents[2] / "shared/data"))
 COLUMNS = ["mass_1", "mass_ratio", "redshift", "a_1", "a_2", "cos_tilt_1", "cos_tilt_2"]
-NAMES = "alpha beta mmin mmax delta_m lam mpp sigpp mu_chi sigma_chi amax xi_spin sigma_spin lamb".split()
+NAMES = ["alpha", "beta", "mmin", "mmax", "delta_m", "lam", "mpp", "sigpp", "mu_chi", "sigma_chi", "amax", "xi_spin", "sigma_spin", "lamb"]
 
 
 def events(copies=1):
@@ -38,7 +38,9 @@ def hyper(count, seed=0):
 def injections():
     """The found injections, and the number generated."""
     with h5py.File(DATA / "gwtc3_injections/o3_found_injections.h5") as file:
-        return {name.removesuffix("_source"): x[:].astype(float) for name, x in file.items() if len(x) > 1}, file["total"][0]
+        return {name.removesuffix("_source"): x[:].astype(float) for name, x in file.items() if len(x) > 1}, file[
+            "total"
+        ][0]
 
 
 def timed(call):
@@ -52,19 +54,28 @@ def gwpopulation_likelihood(tables, backend="numpy", selection=None):
     import pandas as pd
 
     gwpopulation.set_backend(backend)
-    from gwpopulation.conversions import convert_to_beta_parameters
     from bilby.hyper.model import Model
+    from gwpopulation.conversions import convert_to_beta_parameters
     from gwpopulation.models import mass, redshift, spin
 
     def model():
-        return Model([mass.SinglePeakSmoothedMassDistribution(), spin.iid_spin, redshift.PowerLawRedshift()], cache=False)
+        return Model(
+            [mass.SinglePeakSmoothedMassDistribution(), spin.iid_spin, redshift.PowerLawRedshift()], cache=False
+        )
 
     options = {}
     if selection is not None:
-        found = {name: gwpopulation.utils.xp.asarray(x) for name, x in selection[0].items()} | {"total_generated": selection[1]}
-        options["selection_function"] = gwpopulation.vt.ResamplingVT(model(), found, len(tables), enforce_convergence=False)
+        found = {name: gwpopulation.utils.xp.asarray(x) for name, x in selection[0].items()} | {
+            "total_generated": selection[1]
+        }
+        options["selection_function"] = gwpopulation.vt.ResamplingVT(
+            model(), found, len(tables), enforce_convergence=False
+        )
     return gwpopulation.hyperpe.HyperparameterLikelihood(
-        [pd.DataFrame(table) for table in tables.values()], model(), conversion_function=convert_to_beta_parameters, **options
+        [pd.DataFrame(table) for table in tables.values()],
+        model(),
+        conversion_function=convert_to_beta_parameters,
+        **options,
     )
 
 
@@ -103,10 +114,14 @@ def log_density(e, h):
     a, b = h["mu_chi"] * size, (1 - h["mu_chi"]) * size
     return (
         jnp.where(linear > 0, jnp.log(jnp.where(linear > 0, linear, 1)), -jnp.inf)
-        + h["beta"] * jnp.log(m1 * q) + jnp.log(m1) - jnp.log(primary(MASS, h).sum() * step)
-        + (a - 1) * jnp.log(e["a_1"] * e["a_2"]) + (b - 1) * jnp.log((1 - e["a_1"]) * (1 - e["a_2"]))
+        + h["beta"] * jnp.log(m1 * q)
+        + jnp.log(m1)
+        - jnp.log(primary(MASS, h).sum() * step)
+        + (a - 1) * jnp.log(e["a_1"] * e["a_2"])
+        + (b - 1) * jnp.log((1 - e["a_1"]) * (1 - e["a_2"]))
         - 2 * jax.scipy.special.betaln(a, b)
-        + (h["lamb"] - 1) * jnp.log1p(z) + jnp.log(jnp.interp(z, Z, DVC_DZ))
+        + (h["lamb"] - 1) * jnp.log1p(z)
+        + jnp.log(jnp.interp(z, Z, DVC_DZ))
         - jnp.log(((1 + Z) ** (h["lamb"] - 1) * DVC_DZ).sum())
     )
 

@@ -52,14 +52,18 @@ def joint_model(x):
 def normal_workload(events, samples, draws, ragged=False):
     rng = np.random.default_rng(0)
     sizes = rng.integers(samples // 4, 7 * samples // 4, events) if ragged else [samples] * events
-    tables = {str(i): {"theta": rng.normal(rng.normal(), 1, size), "prior": np.ones(size)} for i, size in enumerate(sizes)}
+    tables = {
+        str(i): {"theta": rng.normal(rng.normal(), 1, size), "prior": np.ones(size)} for i, size in enumerate(sizes)
+    }
     return tables, {"mu": rng.normal(0, 0.2, draws), "tau": rng.uniform(0.8, 1.2, draws)}
 
 
 def gwtc3_workload(samples, draws, ragged=False):
     tables = baselines.events(-(-samples * (1 + ragged) // 1000))
     sizes = np.random.default_rng(0).integers(samples // 4, 7 * samples // 4, 69) if ragged else [samples] * 69
-    tables = {name: {c: x[:size] for c, x in table.items()} for (name, table), size in zip(tables.items(), sizes, strict=True)}
+    tables = {
+        name: {c: x[:size] for c, x in table.items()} for (name, table), size in zip(tables.items(), sizes, strict=True)
+    }
     return tables, baselines.hyper(draws)
 
 
@@ -75,7 +79,9 @@ def measure(method, workload, *sizes):
     if method == "joint":
         model, covariates = joint_model, {"x": np.linspace(-1, 1, len(tables))}
     model = pr.Density(density) if method == "Density" else model
-    options |= {"float32": {"dtype": "float32"}, "new events": {"new_events": list(tables), "selection": False}}.get(method, {})
+    options |= {"float32": {"dtype": "float32"}, "new events": {"new_events": list(tables), "selection": False}}.get(
+        method, {}
+    )
 
     def call():
         if method == "hand-written":
@@ -86,7 +92,11 @@ def measure(method, workload, *sizes):
         call()
     start = time.process_time()
     seconds = timed(call)
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, (time.process_time() - start) / seconds / cores()
+    return (
+        seconds,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+        (time.process_time() - start) / seconds / cores(),
+    )
 
 
 def alone(function, *arguments):
@@ -104,16 +114,38 @@ def row(*cells):
 
 
 def gwtc3():
-    row("samples × draws", "gwpopulation, s", "model, s", "ratio", "hand-written, s", "`Density`, s", "ratio", "GB", "cores busy")
+    row(
+        "samples × draws",
+        "gwpopulation, s",
+        "model, s",
+        "ratio",
+        "hand-written, s",
+        "`Density`, s",
+        "ratio",
+        "GB",
+        "cores busy",
+    )
     for sizes in ((1000, 4096), (4000, 4096), (10_000, 3000)):
         found = compare(["gwpopulation", "model", "hand-written", "Density"], gwtc3_workload, *sizes)
         peer, ours, hand, same = (x[0] for x in found.values())
         _, memory, busy = found["model"]
-        row("{:,} × {:,}".format(*sizes), peer, ours, f"{peer / ours:.0f}×", hand, same, f"{hand / same:.1f}×", memory, f"{busy:.0%}")
+        row(
+            "{:,} × {:,}".format(*sizes),
+            peer,
+            ours,
+            f"{peer / ours:.0f}×",
+            hand,
+            same,
+            f"{hand / same:.1f}×",
+            memory,
+            f"{busy:.0%}",
+        )
 
 
 def normal():
-    found = compare(["hand-written", "model", "Density", "joint", "new events", "float32"], normal_workload, 100, 2500, 4000)
+    found = compare(
+        ["hand-written", "model", "Density", "joint", "new events", "float32"], normal_workload, 100, 2500, 4000
+    )
     row("10⁹ weights", "seconds", "against hand-written", "cores busy")
     for method, (seconds, _, busy) in found.items():
         row(method, seconds, f"{found['hand-written'][0] / seconds:.1f}×", f"{busy:.0%}")
@@ -141,7 +173,9 @@ def gradient():
     block = {column: np.stack([table[column] for table in tables.values()]) for column in found}
 
     def plain(hyper):
-        events, selected = (jax.nn.logsumexp(baselines.log_density(x, hyper) - np.log(x["prior"]), -1) for x in (block, found))
+        events, selected = (
+            jax.nn.logsumexp(baselines.log_density(x, hyper) - np.log(x["prior"]), -1) for x in (block, found)
+        )
         return events.sum() - 69 * selected
 
     def hyperprior():
@@ -149,14 +183,22 @@ def gradient():
             numpyro.sample(name, dist.Normal())
 
     def ours(model):
-        marginal = pr.marginalize(model, pr.Catalog(tables, prior="prior"), selection=pr.Injections(found, total=total, prior="prior"))
+        marginal = pr.marginalize(
+            model, pr.Catalog(tables, prior="prior"), selection=pr.Injections(found, total=total, prior="prior")
+        )
         return lambda hyper: log_density(marginal, (), {}, hyper)[0]
 
     peer = baselines.gwpopulation_likelihood(tables, "jax", (found, total))  # This also turns on float64.
     functions = {"gwpopulation on JAX": peer.log_likelihood_ratio, "`gwtc3_population`": ours(pr.gw.gwtc3_population)}
-    functions |= {"plain `jax.grad`": plain, "the same `Density`": ours(pr.Density(baselines.log_density, hyperprior=hyperprior))}
+    functions |= {
+        "plain `jax.grad`": plain,
+        "the same `Density`": ours(pr.Density(baselines.log_density, hyperprior=hyperprior)),
+    }
     gradients = [jax.jit(jax.grad(function)) for function in functions.values()]
-    rounds = [[timed(lambda g=g: jax.block_until_ready([g(point) for _ in range(5)])) * 200 for g in gradients] for _ in range(10)]
+    rounds = [
+        [timed(lambda g=g: jax.block_until_ready([g(point) for _ in range(5)])) * 200 for g in gradients]
+        for _ in range(10)
+    ]
     times = np.median(rounds, axis=0)
     row(*functions, "ratios")
     row(*times, f"{times[0] / times[1]:.1f}×, {times[2] / times[3]:.1f}×")
@@ -165,7 +207,10 @@ def gradient():
 def kernel():
     """The sweep against a loop that only sums the density, both compiled beforehand; and float32."""
     tables, draws = gwtc3_workload(4000, 2048)
-    catalog, block = pr.Catalog(tables, prior="prior"), {c: np.stack([t[c] for t in tables.values()]) for c in baselines.COLUMNS}
+    catalog, block = (
+        pr.Catalog(tables, prior="prior"),
+        {c: np.stack([t[c] for t in tables.values()]) for c in baselines.COLUMNS},
+    )
     bare = jax.jit(lambda block, draws: jax.lax.map(lambda hyper: baselines.log_density(block, hyper).max(), draws))
 
     def reweight(model, dtype="float64"):
@@ -176,11 +221,18 @@ def kernel():
             return bare(block, draws).block_until_ready()
 
     calls = {"bare density": evaluate, "its `Density`": lambda: reweight(pr.Density(baselines.log_density))}
-    calls |= {f"model, {dtype}": lambda d=dtype: reweight(pr.gw.gwtc3_population, d) for dtype in ("float64", "float32")}
+    calls |= {
+        f"model, {dtype}": lambda d=dtype: reweight(pr.gw.gwtc3_population, d) for dtype in ("float64", "float32")
+    }
     *_, double, single = (call() for call in calls.values())
     row(*calls, "float32's largest total variation")
     error = max(abs(pr.weights(double)[name] - x).sum() / 2 for name, x in pr.weights(single).items())
-    row(*np.median([[timed(call) for call in calls.values()] for _ in range(ROUNDS)], axis=0) / (69 * 4000 * 2048) * 1e9, error)
+    row(
+        *np.median([[timed(call) for call in calls.values()] for _ in range(ROUNDS)], axis=0)
+        / (69 * 4000 * 2048)
+        * 1e9,
+        error,
+    )
 
 
 def entry_times(workload, *sizes):
@@ -195,8 +247,19 @@ def entry_times(workload, *sizes):
             np.savez(folder / event, **table)
             pd.DataFrame(table).to_csv(folder / f"{event}.csv", index=False)
         pr.save(draws, folder / "fit.nc")
-        command = [Path(sys.executable).with_name("popreweight"), "run", folder / "*.npz", "--posterior", folder / "fit.nc"]
-        command += ["--model", "gwtc3" if workload is gwtc3_workload else f"{__file__}:normal_model", "--prior-column", "prior"]
+        command = [
+            Path(sys.executable).with_name("popreweight"),
+            "run",
+            folder / "*.npz",
+            "--posterior",
+            folder / "fit.nc",
+        ]
+        command += [
+            "--model",
+            "gwtc3" if workload is gwtc3_workload else f"{__file__}:normal_model",
+            "--prior-column",
+            "prior",
+        ]
         calls = {
             "Catalog": lambda: pr.Catalog(tables, prior="prior"),
             "read_catalog, npz": lambda: pr.read_catalog(folder / "*.npz", prior="prior"),
@@ -212,14 +275,20 @@ def entry_times(workload, *sizes):
             "plots.forest": lambda: pr.plots.forest(idata, catalog).figure.savefig(folder / "a.png"),
             "plots.population": lambda: pr.plots.population(idata, model, catalog).figure.savefig(folder / "a.png"),
             "report": lambda: pr.report(idata, catalog, folder / "a.html"),
-            "popreweight run": lambda: subprocess.run([*command, "-o", folder / "out.nc"], check=True, capture_output=True),
+            "popreweight run": lambda: subprocess.run(
+                [*command, "-o", folder / "out.nc"], check=True, capture_output=True
+            ),
             "popreweight --help": lambda: subprocess.run([command[0], "--help"], check=True, capture_output=True),
         }
         return times | {entry: timed(call) for entry, call in calls.items()}
 
 
 def entries():
-    workloads = (normal_workload, 8, 4000, 4000), (gwtc3_workload, 7000, 5000, True), (normal_workload, 3000, 1500, 4000, True)
+    workloads = (
+        (normal_workload, 8, 4000, 4000),
+        (gwtc3_workload, 7000, 5000, True),
+        (normal_workload, 3000, 1500, 4000, True),
+    )
     table = pd.DataFrame([alone(entry_times, *workload) for workload in workloads])
     row("seconds", "1-D, 8 × 4,000 × 4,000", "7-D, 69 × 7,000 × 5,000", "1-D, 3,000 × 1,500 × 4,000")
     for entry, times in table.items():

@@ -29,15 +29,27 @@ def calibrate(toy, worlds, num_samples, num_draws):
     catalog = pr.Catalog(events, log_prior="log_prior", covariates={"world": np.arange(worlds).repeat(EVENTS)})
 
     def model(world):
-        own = {key: numpyro.sample(key, dist.Uniform(*span).expand([worlds]))[world] for key, span in toy.bounds.items()}
+        own = {
+            key: numpyro.sample(key, dist.Uniform(*span).expand([worlds]))[world] for key, span in toy.bounds.items()
+        }
         with numpyro.handlers.block(hide=list(own)), numpyro.handlers.substitute(data=own):
             first.model()
 
     def fit(selection):
-        return pr.fit(model, catalog, selection=selection, num_warmup=100, num_samples=num_draws // 2, num_chains=2, progress=False)
+        return pr.fit(
+            model,
+            catalog,
+            selection=selection,
+            num_warmup=100,
+            num_samples=num_draws // 2,
+            num_chains=2,
+            progress=False,
+        )
 
     def ranks(idata, **options):
-        draws = pr.reweight(idata["posterior"], model, catalog, progress=False, **options)["posterior_reweighted"][name].values
+        draws = pr.reweight(idata["posterior"], model, catalog, progress=False, **options)["posterior_reweighted"][
+            name
+        ].values
         below = (draws < np.concatenate([problem.truth[name] for problem in problems])).sum((0, 1))
         return ((below + np.random.default_rng(0).random(len(below))) / (num_draws + 1)).reshape(worlds, EVENTS)
 
@@ -118,8 +130,14 @@ if __name__ == "__main__":
         draw_calibration(Path(__file__).parents[1] / "docs/figures/calibration.png")
     if "convergence" in sections:
         for toy in TOYS:
-            tables = {size: pd.concat(errors(toy, size, seed) for seed in range(4)) for size in (100, 1000, 10_000, 100_000)}
-            print(toy.__name__, {size: f"{np.sqrt((table['error'] ** 2).mean()):.2g}" for size, table in tables.items()}, flush=True)
+            tables = {
+                size: pd.concat(errors(toy, size, seed) for seed in range(4)) for size in (100, 1000, 10_000, 100_000)
+            }
+            print(
+                toy.__name__,
+                {size: f"{np.sqrt((table['error'] ** 2).mean()):.2g}" for size, table in tables.items()},
+                flush=True,
+            )
     if "flags" in sections:
         sound, wrong = flag_rates([*TOYS, NarrowDefault], (8, 16, 32, 64, 128, 256, 1024, 4096), range(10))
         print(f"Flagged: {sound.sum()} of {len(sound)} sound events, {wrong.sum()} of {len(wrong)} wrong ones.")

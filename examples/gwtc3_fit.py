@@ -37,7 +37,11 @@ print(table.assign(shift=(ours.median() - theirs.median()) / theirs.std(), width
 
 figure, axes = pyplot.subplots(3, 5, figsize=(11, 5.5), layout="constrained")
 for ax, name in zip(axes.flat, names, strict=False):
-    style = {"bins": 24, "range": pd.concat([ours[name], theirs[name]]).quantile([0.001, 0.999]).tolist(), "density": True}
+    style = {
+        "bins": 24,
+        "range": pd.concat([ours[name], theirs[name]]).quantile([0.001, 0.999]).tolist(),
+        "density": True,
+    }
     ax.hist(theirs[name], color="0.8", label="published, 69 events", **style)
     ax.hist(ours[name], color="#0072b2", histtype="step", lw=1.5, label="this fit, 59 events", **style)
     ax.set(xlabel=name, yticks=[])

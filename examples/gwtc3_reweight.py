@@ -54,7 +54,9 @@ print("Probability of having the heaviest primary:", heaviest.head(3).round(3).t
 
 pr.save(idata, options.output / "gwtc3.nc")
 pr.report(idata, catalog, options.output / "gwtc3.html")
-pr.plots.corner(idata, catalog, "GW190521", ["mass_1", "mass_ratio", "a_1", "redshift"]).savefig(options.output / "GW190521.png", dpi=130)
+pr.plots.corner(idata, catalog, "GW190521", ["mass_1", "mass_ratio", "a_1", "redshift"]).savefig(
+    options.output / "GW190521.png", dpi=130
+)
 
 if options.compare:
     distance = abs(np.array(list(pr.weights(idata).values())) - gwpopulation_weights(draws, catalog)).sum(1) / 2

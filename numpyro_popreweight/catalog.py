@@ -64,7 +64,9 @@ class Catalog:
         names = distinct((name for name, _ in sources), "event")
         values = {key: _per_event(key, x, names) for key, x in (covariates if covariates is not None else {}).items()}
         self._adopt(
-            replace(Event.describe(name, source, default_prior, weights), covariates={k: x[i] for k, x in values.items()})
+            replace(
+                Event.describe(name, source, default_prior, weights), covariates={k: x[i] for k, x in values.items()}
+            )
             for i, (name, (_, source)) in enumerate(zip(names, sources, strict=True))
         )
 
@@ -85,7 +87,9 @@ class Catalog:
         self.forms = _common_forms(events)
         for event in events:
             if differing := event.covariates.keys() ^ events[0].covariates.keys():
-                raise InputError(f"Only one of {events[0].name!r} and {event.name!r} has covariate {listing(differing)}.")
+                raise InputError(
+                    f"Only one of {events[0].name!r} and {event.name!r} has covariate {listing(differing)}."
+                )
         self.covariates = {key: np.stack([event.covariates[key] for event in events]) for key in events[0].covariates}
         if clashes := self.covariates.keys() & self.forms.keys():
             raise InputError(f"{listing(clashes)} is both a column and a covariate. Rename one.")
@@ -166,7 +170,9 @@ def _per_event(key: str, values: Any, names: list[str]) -> np.ndarray:
     if isinstance(values, Mapping) or (isinstance(values, pd.Series) and not isinstance(values.index, pd.RangeIndex)):
         by_name = {str(name): value for name, value in values.items()}
         if missing := [name for name in names if name not in by_name]:
-            raise InputError(f"Covariate {key!r} has no value for {listing(missing)}. Label it by event, or pass a list.")
+            raise InputError(
+                f"Covariate {key!r} has no value for {listing(missing)}. Label it by event, or pass a list."
+            )
         values = [by_name[name] for name in names]
     array = np.array(values)
     if not is_numeric(array) or array.shape[:1] != (len(names),):

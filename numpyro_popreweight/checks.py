@@ -78,7 +78,9 @@ def predictive_check(
     figures = group(idata, FIGURES)
     if figures["event"].values.tolist() != catalog.names:
         raise InputError("The catalog's events are not those of the result. Pass the catalog that reweight was given.")
-    draws, predicted = predict(idata, model, catalog, selection, num_draws, 1, rng_key, model_args, model_kwargs, parameters)
+    draws, predicted = predict(
+        idata, model, catalog, selection, num_draws, 1, rng_key, model_args, model_kwargs, parameters
+    )
     stored, fitted = flat_draws(group(idata, DRAWS)), figures["in_fit"].values > 0
     shared = [name for name in predicted if name in stored]
     observed = {name: stored[name][draws][:, fitted] for name in shared}
@@ -89,7 +91,14 @@ def predictive_check(
 
 
 def predict(
-    idata: Any, model: Any, catalog: Catalog, selection: Any, num_draws: int, repeats: int, rng_key: Any, *arguments: Any
+    idata: Any,
+    model: Any,
+    catalog: Catalog,
+    selection: Any,
+    num_draws: int,
+    repeats: int,
+    rng_key: Any,
+    *arguments: Any,
 ) -> tuple[np.ndarray, Table]:
     """Some hyper draws' flat indices, and at each the columns of ``repeats`` new catalogs, one after another."""
     check_catalog(catalog)
@@ -110,5 +119,7 @@ def predict(
     with precision("float64", forget=True):
         keys = jax.random.split(jax.random.key(rng.integers(2**63)), (len(draws), repeats))
         at_draw = jax.vmap(population.simulate, (0, None))
-        simulated = jax.jit(lambda *x: jax.lax.map(lambda pair: at_draw(*pair), x))(keys, {n: x[draws] for n, x in hyper.items()})
+        simulated = jax.jit(lambda *x: jax.lax.map(lambda pair: at_draw(*pair), x))(
+            keys, {n: x[draws] for n, x in hyper.items()}
+        )
         return draws, {name: np.asarray(x).reshape(len(draws), size, *x.shape[3:]) for name, x in simulated.items()}

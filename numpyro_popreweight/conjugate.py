@@ -25,7 +25,9 @@ Update = tuple[dist.Distribution, Array]
 class NormalGamma(dist.Distribution):
     """The vector ``(mean, precision)``: precision ~ Gamma(concentration, rate), mean ~ N(loc, 1 / (count · precision))."""
 
-    arg_constraints = {"loc": constraints.real} | dict.fromkeys(("count", "concentration", "rate"), constraints.positive)
+    arg_constraints = {"loc": constraints.real} | dict.fromkeys(
+        ("count", "concentration", "rate"), constraints.positive
+    )
     support = constraints.independent(constraints.greater_than(np.array([-np.inf, 0])), 1)
 
     def __init__(self, loc: Any, count: Any, concentration: Any, rate: Any) -> None:
@@ -39,7 +41,9 @@ class NormalGamma(dist.Distribution):
 
     @property
     def mean(self) -> Array:
-        return jnp.broadcast_to(jnp.stack(jnp.broadcast_arrays(self.loc, self.concentration / self.rate), -1), self.shape())
+        return jnp.broadcast_to(
+            jnp.stack(jnp.broadcast_arrays(self.loc, self.concentration / self.rate), -1), self.shape()
+        )
 
     def log_prob(self, value: Any) -> Array:  # type: ignore[override]
         given = dist.Normal(self.loc, (self.count * value[..., 1]) ** -0.5)
@@ -63,7 +67,9 @@ def _conjugate_to(family: type) -> Callable[[Callable[..., Update]], Callable[..
             if not isinstance(prior, dist.MixtureSameFamily | dist.MixtureGeneral):
                 raise InputError(f"{update.__name__} needs a {family.__name__} prior, not a {type(prior).__name__}.")
             parts, evidences = zip(*(with_evidence(part, *data, **named) for part in _components(prior)), strict=True)
-            logits = jax.nn.log_softmax(prior.mixing_distribution.logits) + jnp.stack(jnp.broadcast_arrays(*evidences), -1)
+            logits = jax.nn.log_softmax(prior.mixing_distribution.logits) + jnp.stack(
+                jnp.broadcast_arrays(*evidences), -1
+            )
             mixing, total = dist.Categorical(jax.nn.softmax(logits)), jax.nn.logsumexp(logits, -1)
             if isinstance(prior, dist.MixtureGeneral):
                 return dist.MixtureGeneral(mixing, list(parts)), total
@@ -115,7 +121,9 @@ def normal_normal(prior: Any, data: Any, sd: Any) -> Update:
     posterior = dist.Normal((prior.loc * before + (data / sd**2).sum(-1)) / precision, precision**-0.5)
     # Bayes' theorem, solved for the evidence at one point.
     at = posterior.loc
-    return posterior, dist.Normal(at[..., None], sd).log_prob(data).sum(-1) + prior.log_prob(at) - posterior.log_prob(at)
+    return posterior, dist.Normal(at[..., None], sd).log_prob(data).sum(-1) + prior.log_prob(at) - posterior.log_prob(
+        at
+    )
 
 
 @_conjugate_to(dist.Gamma)

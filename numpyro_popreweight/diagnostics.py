@@ -87,7 +87,10 @@ def _judge(event: Any, count: int) -> tuple[str, str]:
         return f"Use about {round(needed, 1 - int(math.log10(needed))):,.0f} samples or more, not {event.num_samples:,}"
 
     if event.min_ess == 0:
-        return "no sample has weight at some hyper draws", "Check the population's bounds, and that the event was in the fit."
+        return (
+            "no sample has weight at some hyper draws",
+            "Check the population's bounds, and that the event was in the fit.",
+        )
     if not event.in_fit and (concern := resampling_concern(event.hyper_ess, event.hyper_pareto_k, count)):
         return f"as a new event, {concern}", "Refit with this event included."
     if event.enumerated:

@@ -57,7 +57,9 @@ def _by_name(likelihood: Callable[..., Any], columns: Mapping[str, Any]) -> tupl
     if len(names) == len(columns) == 1:
         return tuple(columns.values())
     if not set(names) <= set(columns):
-        raise InputError(f"The likelihood's arguments ({listing(names)}) must be named like columns ({listing(columns)}).")
+        raise InputError(
+            f"The likelihood's arguments ({listing(names)}) must be named like columns ({listing(columns)})."
+        )
     return tuple(columns[name] for name in names)
 
 
@@ -87,14 +89,21 @@ def _information(likelihood: Callable[[Array], dist.Distribution], theta: Array)
 
 
 def _refuse_moving_support(likelihood: Callable[[Array], dist.Distribution], theta: Array) -> None:
-    bounds = apply(lambda x: [*map(jnp.asarray, jax.tree.leaves(_bare(likelihood(x)).support))], placeholder("hyper", "theta", theta.shape, float))
+    bounds = apply(
+        lambda x: [*map(jnp.asarray, jax.tree.leaves(_bare(likelihood(x)).support))],
+        placeholder("hyper", "theta", theta.shape, float),
+    )
     if any(bound.inputs for bound in bounds):
         raise InputError("The data's support depends on the parameters, so there is no Fisher information to take.")
 
 
 _LINEAR_IN_DATA = (
     dist.Poisson,
-    *(getattr(dist, f"{family}{form}") for family in ("Binomial", "Multinomial", "Geometric") for form in ("Probs", "Logits")),
+    *(
+        getattr(dist, f"{family}{form}")
+        for family in ("Binomial", "Multinomial", "Geometric")
+        for form in ("Probs", "Logits")
+    ),
 )
 
 

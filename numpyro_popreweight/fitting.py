@@ -75,7 +75,9 @@ def fit(
         likelihood = Likelihood(model, catalog, selection, rate, cuts, model_args, model_kwargs, parameters)
         key = jax.random.key(stream(seed, "fit").integers(2**63))
         try:
-            draws = nuts.sample(likelihood, key, num_warmup, num_samples, num_chains, progress, dict(nuts_options or {}))
+            draws = nuts.sample(
+                likelihood, key, num_warmup, num_samples, num_chains, progress, dict(nuts_options or {})
+            )
         except nuts.NoStartingPoint as failure:
             raise _no_start(likelihood, jax.tree.map(np.asarray, failure.args[0])) from None
         hyper, terms, stats = draws

@@ -46,7 +46,9 @@ def groups_of(source: Any) -> Groups:
         if len(set(lengths.values())) != 1:
             raise InputError(f"Each hyperparameter needs the same number of draws, on its first axis; got {lengths}.")
         count = max(lengths.values())
-        return {"posterior": dataset_of({name: (x if x.ndim else np.full(count, x))[None] for name, x in draws.items()})}
+        return {
+            "posterior": dataset_of({name: (x if x.ndim else np.full(count, x))[None] for name, x in draws.items()})
+        }
     raise InputError(
         f"A {type(source).__name__} is not a fit. Pass an InferenceData, a DataTree, an MCMC, a Dataset, "
         "or a DataFrame or dict of draws. For a file, use load or read_posterior."
@@ -57,7 +59,9 @@ def posterior_of(source: Any) -> xr.Dataset:
     """The posterior of any form of fit, with ``chain`` and ``draw`` dimensions."""
     posterior = group(source, "posterior", "Pass the result of a fit")
     if "draw" not in posterior.dims:
-        raise InputError(f"The posterior needs a 'draw' dimension; it has {listing(posterior.dims)}. Rename or unstack.")
+        raise InputError(
+            f"The posterior needs a 'draw' dimension; it has {listing(posterior.dims)}. Rename or unstack."
+        )
     if "chain" not in posterior.dims:
         posterior = posterior.expand_dims("chain")
     if not posterior.sizes["chain"] * posterior.sizes["draw"]:
@@ -141,4 +145,6 @@ def convergence(posterior: xr.Dataset) -> pd.DataFrame:
         return pd.DataFrame({"r_hat": np.inf, "ess": 0}, index=list(posterior))
     with np.errstate(all="ignore"):
         r_hat, ess = az.rhat(varying), az.ess(varying)
-    return pd.DataFrame([(float(r_hat[n].max()), float(ess[n].min())) for n in varying], list(varying), ["r_hat", "ess"])
+    return pd.DataFrame(
+        [(float(r_hat[n].max()), float(ess[n].min())) for n in varying], list(varying), ["r_hat", "ess"]
+    )

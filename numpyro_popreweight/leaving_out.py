@@ -48,8 +48,14 @@ def leave_out(idata: Any, events: Sequence[str], rng_key: Any = 0) -> Any:
         picked = record.aligned(dataset, posterior).drop_vars(SAMPLE_DIMS).isel(indexers).rename(c="chain", d="draw")
         return picked.assign_coords({dim: posterior[dim].values for dim in SAMPLE_DIMS})
 
-    kept = {name: resampled(groups[name]).drop_sel(event=names) for name in ("log_likelihood", record.GROUP) if name in groups}
+    kept = {
+        name: resampled(groups[name]).drop_sel(event=names)
+        for name in ("log_likelihood", record.GROUP)
+        if name in groups
+    }
     ess, k = kish(weights), pareto_k(weights)
     if concern := resampling_concern(ess, k, len(weights)):
-        warn(f"Leaving out {listing(names)} changes the population too much for resampling: {concern}. Refit without them.")
+        warn(
+            f"Leaving out {listing(names)} changes the population too much for resampling: {concern}. Refit without them."
+        )
     return container({"posterior": resampled(posterior).assign_attrs(pareto_k=k, ess=ess), **kept}, like=idata)

@@ -81,7 +81,9 @@ class Marginal:
             return np.full(len(ends), np.nan)
         # An end moves with the probability beyond it, and with the noise in the density over its slope.
         levels = np.interp(ends, self.values, self._cumulative)
-        slope, noise = (np.interp(ends, self._grid, x) for x in (np.gradient(self._density, self._step), self._density_error))
+        slope, noise = (
+            np.interp(ends, self._grid, x) for x in (np.gradient(self._density, self._step), self._density_error)
+        )
         drift = np.minimum(noise / (np.abs(slope) + 1e-300) / 2**0.5, self._bandwidth)
         return np.hypot(self.quantile_error(levels), np.where(np.isin(ends, self.values[[0, -1]]), 0, drift))
 

@@ -54,7 +54,11 @@ def sample(
     def observe(blocks: Any, state: Any) -> Any:
         hyper = hyper_at(state.z)
         stats = {"lp": -state.potential_energy, "diverging": state.diverging, "energy": state.energy}
-        stats |= {"acceptance_rate": state.accept_prob, "n_steps": state.num_steps, "step_size": state.adapt_state.step_size}
+        stats |= {
+            "acceptance_rate": state.accept_prob,
+            "n_steps": state.num_steps,
+            "step_size": state.adapt_state.step_size,
+        }
         return hyper, likelihood.terms(blocks, hyper), stats
 
     # All tracing is done in this thread, because threads share NumPyro's handlers.
@@ -97,7 +101,9 @@ def _settings(likelihood: Likelihood, size: int) -> dict[str, Any]:
     settings = {"dense_mass": size <= _MOST_FOR_DENSE_MASS, "trajectory_length": None}
     # A fitted bound makes the likelihood jump as it passes each sample. No step size removes that error, so aiming
     # for the usual acceptance would shrink the steps without end.
-    return settings | ({"target_accept_prob": 0.6, "max_tree_depth": 8} if likelihood.population.stages.has_edges else {})
+    return settings | (
+        {"target_accept_prob": 0.6, "max_tree_depth": 8} if likelihood.population.stages.has_edges else {}
+    )
 
 
 def _compile(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -110,7 +116,9 @@ def _candidates(hyperprior: Callable[[], Any], key: jax.Array) -> list[dict[str,
     for strategy in (init_to_uniform, init_to_sample):
         sites = handlers.trace(handlers.substitute(handlers.seed(hyperprior, key), substitute_fn=strategy)).get_trace()
         latent = {name: site for name, site in sites.items() if site["type"] == "sample" and not site["is_observed"]}
-        points.append({name: jnp.asarray(biject_to(x["fn"].support).inv(x["value"]), float) for name, x in latent.items()})
+        points.append(
+            {name: jnp.asarray(biject_to(x["fn"].support).inv(x["value"]), float) for name, x in latent.items()}
+        )
     return points
 
 

@@ -92,7 +92,9 @@ class Reweighter:
     def _moments(self, samples: Samples, weights: np.ndarray, weighed: Weighed) -> dict[str, np.ndarray]:
         """Each parameter's mean and spread, before and after, and the two parts of the mean's error."""
         live = samples.own_weights > 0
-        x = np.vstack([samples.table[name].reshape(len(live), -1).T for name in self.population.parameters], dtype=float)
+        x = np.vstack(
+            [samples.table[name].reshape(len(live), -1).T for name in self.population.parameters], dtype=float
+        )
         x[:, ~live] = 0
         before, mean = x @ samples.own_weights, x @ weights
         squares = (x - mean[:, None]) ** 2
@@ -121,10 +123,14 @@ def weigh_injections(
     samples = population.samples(injections.event)
     sweeper = Sweeper(population.stages, hyper, count, [len(injections)], 2 * cores())
     with ThreadPoolExecutor(cores()) as threads, about(injections.event.label):
-        weighed = sweeper.weigh(samples, {}, rng and rng.random(count), map_calls=partial(in_order, threads, ahead=2 * cores()))
+        weighed = sweeper.weigh(
+            samples, {}, rng and rng.random(count), map_calls=partial(in_order, threads, ahead=2 * cores())
+        )
         check_evidence(sweeper, samples, {}, weighed.log_evidence, may_be_empty=True)
         if (empty := weighed.log_evidence == -np.inf).any():
-            raise InputError(f"none has any weight at {empty.sum()} of {count} hyper draws. They must cover every fitted population.")
+            raise InputError(
+                f"none has any weight at {empty.sum()} of {count} hyper draws. They must cover every fitted population."
+            )
     return weighed
 
 
@@ -157,9 +163,13 @@ def check_evidence(
         if log_density[rows.argmax()] == np.inf
         else "Look for an invalid hyperparameter, such as a negative scale, or the log of a negative number."
     )
-    refuse_rows(rows, f"the population's log density is NaN or +inf {where}: there it is so", f"There {sample}. {advice}")
+    refuse_rows(
+        rows, f"the population's log density is NaN or +inf {where}: there it is so", f"There {sample}. {advice}"
+    )
     raise InputError(f"the weights overflow {where}. Write the density in logarithms, and use dtype='float64'.")
 
 
 def _values(values: dict[str, Any]) -> str:
-    return ", ".join(f"{name} = {np.array2string(np.asarray(x), precision=6, threshold=6)}" for name, x in values.items())
+    return ", ".join(
+        f"{name} = {np.array2string(np.asarray(x), precision=6, threshold=6)}" for name, x in values.items()
+    )

@@ -47,7 +47,9 @@ def corner(
     """One event's parameters in pairs, before and after, with contours at 50% and 90%."""
     names = list(parameters or parameters_of(idata))
     if len(names) > _MOST_IN_CORNER:
-        raise InputError(f"A corner plot shows at most {_MOST_IN_CORNER} parameters, not {len(names)}. Choose with parameters=.")
+        raise InputError(
+            f"A corner plot shows at most {_MOST_IN_CORNER} parameters, not {len(names)}. Choose with parameters=."
+        )
     quantities = [next(one_quantity(idata, catalog.select([name]), parameter)) for parameter in names]
     if len({x.before is None for x in quantities}) > 1:  # Derived sites exist only as draws, so use those for all.
         quantities = [next(x for x in one_quantity(idata, None, parameter) if x.event == name) for parameter in names]
@@ -85,11 +87,23 @@ def forest(
     named, rows = len(names) <= _MOST_NAMED, np.arange(len(names))
     ax = ax or _new_figure(6, forest_height(len(names))).add_subplot()
     weight = float(np.clip(110 / len(names), 0.3, 1.8))
-    for intervals, offset, colour, label in ((before, 0.17, BEFORE, _BEFORE_LABEL), (after, -0.17, AFTER, _AFTER_LABEL)):
+    for intervals, offset, colour, label in (
+        (before, 0.17, BEFORE, _BEFORE_LABEL),
+        (after, -0.17, AFTER, _AFTER_LABEL),
+    ):
         low, median, high = intervals[order].T
         if np.isfinite(median).any():
             ax.hlines(rows + offset, low, high, colour, lw=weight, rasterized=len(names) > 1000)
-            ax.plot(median, rows + offset, "o", color=colour, ms=1 + 1.6 * weight, mew=0, label=label, rasterized=len(names) > 1000)
+            ax.plot(
+                median,
+                rows + offset,
+                "o",
+                color=colour,
+                ms=1 + 1.6 * weight,
+                mew=0,
+                label=label,
+                rasterized=len(names) > 1000,
+            )
     if named:
         ax.set_yticks(rows, [names[i] for i in order], size="small" if len(names) < 30 else "x-small", **_TEXT)
     else:
@@ -121,7 +135,9 @@ def population(
     parameter = parameter or parameters_of(idata)[0]
     _, before, after = _intervals(idata, catalog, parameter, prob)
     repeats = -(-(2000 if selection else 10_000) // len(catalog))
-    _, simulated = predict(idata, model, catalog, selection, 100, repeats, rng_key, model_args, model_kwargs, parameters)
+    _, simulated = predict(
+        idata, model, catalog, selection, 100, repeats, rng_key, model_args, model_kwargs, parameters
+    )
     values = _elements(simulated, parameter)
     ax = ax or _new_figure(6, 3.8).add_subplot()
     levels = (1 - prob) / 2, 0.5, (1 + prob) / 2
@@ -130,7 +146,9 @@ def population(
         low, median, high = np.quantile([(values == x).mean(1) for x in grid], levels, axis=1)
         ax.errorbar(grid, median, [median - low, high - median], fmt="s", color=AFTER, label="population")
     else:
-        grid = np.linspace(min(np.quantile(values, 0.002), np.nanmin(after)), max(np.quantile(values, 0.998), np.nanmax(after)), 600)
+        grid = np.linspace(
+            min(np.quantile(values, 0.002), np.nanmin(after)), max(np.quantile(values, 0.998), np.nanmax(after)), 600
+        )
         curves = [np.interp(grid, *Marginal(x, np.ones(len(x))).density(), left=0, right=0) for x in values]
         low, median, high = np.quantile(curves, levels, axis=0)
         ax.fill_between(grid, low, high, color=AFTER, alpha=0.25, lw=0)
@@ -138,7 +156,10 @@ def population(
     # The events hang below the curve, each joined from where it was to where it went.
     rug = {"transform": ax.get_xaxis_transform(), "alpha": float(np.clip(40 / len(after), 0.1, 1))}
     ax.plot([before[:, 1], after[:, 1]], [0.02, 0.12], color=BEFORE, lw=0.5, **rug)
-    for medians, height, colour, label in ((before, 0.02, BEFORE, "events before"), (after, 0.12, ACCENT, "events after")):
+    for medians, height, colour, label in (
+        (before, 0.02, BEFORE, "events before"),
+        (after, 0.12, ACCENT, "events after"),
+    ):
         ax.plot(medians[:, 1], np.full(len(medians), height), "o", color=colour, ms=3, label=label, **rug)
     ax.set_ylim(-0.19 * high.max(), 1.05 * high.max())
     ax.set_yticks([tick for tick in ax.get_yticks() if 0 <= tick <= 1.05 * high.max()])
@@ -156,16 +177,31 @@ def diagnostics(idata: Any, *, ax: Axes | None = None) -> Axes:
         ax.scatter(ess[chosen], k[chosen], 18, colour, marker, alpha=0.7, label=f"{label} ({chosen.sum()})")
     for place, name in enumerate(ess[~table["ok"]].nsmallest(5).index.to_series().sort_values(key=lambda x: -k[x])):
         arrow = {"arrowstyle": "-", "color": BEFORE, "lw": 0.5}
-        ax.annotate(name, (ess[name], k[name]), (0.6, 0.95 - 0.06 * place), textcoords="axes fraction", size="x-small", arrowprops=arrow, **_TEXT)
+        ax.annotate(
+            name,
+            (ess[name], k[name]),
+            (0.6, 0.95 - 0.06 * place),
+            textcoords="axes fraction",
+            size="x-small",
+            arrowprops=arrow,
+            **_TEXT,
+        )
     left = min(ess.min(), MIN_ESS) / 2
     edge = [left, MIN_ESS, ESS_THAT_OUTWEIGHS_K], [-1.1, MAX_PARETO_K, MAX_PARETO_K]
     ax.fill_between(*edge, 2.1, step="post", color=ACCENT, alpha=0.08, lw=0, label="beyond the limits")
-    ax.set(xscale="log", xlim=(left, 2 * max(ess.max(), ESS_THAT_OUTWEIGHS_K)), ylim=(-1.1, 2.1), ylabel="Pareto k (clipped to −1 and 2)")
+    ax.set(
+        xscale="log",
+        xlim=(left, 2 * max(ess.max(), ESS_THAT_OUTWEIGHS_K)),
+        ylim=(-1.1, 2.1),
+        ylabel="Pareto k (clipped to −1 and 2)",
+    )
     _legend_above(ax)
     return _finish(ax, "effective sample size")
 
 
-def predictive(check: PredictiveCheck, parameter: str | None = None, *, prob: float = 0.9, ax: Axes | None = None) -> Axes:
+def predictive(
+    check: PredictiveCheck, parameter: str | None = None, *, prob: float = 0.9, ax: Axes | None = None
+) -> Axes:
     """Bands of the observed and the predicted catalog's cumulative distribution. Under a good fit they overlap."""
     parameter = parameter or components(*next((str(name), x.shape[2:]) for name, x in check.observed.items()))[0]
     ax = ax or _new_figure(5, 3.6).add_subplot()
@@ -209,7 +245,10 @@ def _legend_above(ax: Axes) -> None:
 def _before_and_after(ax: Axes, quantity: Quantity) -> None:
     if quantity.marginal() is None:
         raise InputError(f"Event {quantity.event!r} has no weight, or is NaN, in {quantity.name!r}.")
-    for weights, colour, label, side in ((quantity.before, BEFORE, _BEFORE_LABEL, -1), (quantity.after, AFTER, _AFTER_LABEL, 1)):
+    for weights, colour, label, side in (
+        (quantity.before, BEFORE, _BEFORE_LABEL, -1),
+        (quantity.after, AFTER, _AFTER_LABEL, 1),
+    ):
         if weights is None:
             continue
         marginal = Marginal(quantity.values, weights)
@@ -231,11 +270,15 @@ def _contours(ax: Axes, x: Quantity, y: Quantity, weights: np.ndarray, colour: s
         return
     spans = [marginal.density()[0][[0, -1]] for marginal in marginals]
     mass, *_ = np.histogram2d(x.values[live], y.values[live], 64, spans, weights=weights[live])
-    widths = [m.sd * (weights @ weights) ** (1 / 6) * 64 / np.ptp(span) for m, span in zip(marginals, spans, strict=True)]
+    widths = [
+        m.sd * (weights @ weights) ** (1 / 6) * 64 / np.ptp(span) for m, span in zip(marginals, spans, strict=True)
+    ]
     height = gaussian_filter(mass, widths)
     order = np.argsort(-height, axis=None)
     levels = height.flat[order.take(np.searchsorted(np.cumsum(mass.flat[order]), [0.9, 0.5]), mode="clip")]
-    ax.contour(*(np.linspace(*span, 64) for span in spans), height.T, np.unique(levels), colors=colour, linewidths=[0.8, 1.5])
+    ax.contour(
+        *(np.linspace(*span, 64) for span in spans), height.T, np.unique(levels), colors=colour, linewidths=[0.8, 1.5]
+    )
 
 
 def _intervals(idata: Any, catalog: Catalog, parameter: str, prob: float) -> tuple[list[str], np.ndarray, np.ndarray]:
@@ -246,7 +289,9 @@ def _intervals(idata: Any, catalog: Catalog, parameter: str, prob: float) -> tup
         marginal = quantity.marginal()
         names.append(quantity.event)
         after.append(marginal.quantile(levels) if marginal else missing)
-        before.append(missing if quantity.before is None else Marginal(quantity.values, quantity.before).quantile(levels))
+        before.append(
+            missing if quantity.before is None else Marginal(quantity.values, quantity.before).quantile(levels)
+        )
     return names, np.array(before), np.array(after)
 
 

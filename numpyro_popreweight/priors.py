@@ -91,8 +91,12 @@ class Factors(Prior):
         self._factors = dict(factors)
         self._functions = {name: partial(_factor, name, factor) for name, factor in factors.items()}
         for name, factor in factors.items():
-            if isinstance(factor, type) or not (isinstance(factor, Flat) or callable(getattr(factor, "logpdf", factor))):
-                raise InputError(f"The prior of {name!r} is {factor!r}. Give a distribution, such as dist.Normal(0, 1).")
+            if isinstance(factor, type) or not (
+                isinstance(factor, Flat) or callable(getattr(factor, "logpdf", factor))
+            ):
+                raise InputError(
+                    f"The prior of {name!r} is {factor!r}. Give a distribution, such as dist.Normal(0, 1)."
+                )
 
     def log_density(self, table: Table, parameters: Sequence[str]) -> np.ndarray:
         if missing := [name for name in parameters if name not in self.covers]:

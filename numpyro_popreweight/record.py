@@ -42,7 +42,9 @@ class Record(NamedTuple):
         labels = [str(label) for label in found[next(d for d in found.dims if d not in SAMPLE_DIMS)].values]
         if not set(names) <= set(labels):
             if len(labels) != len(names):
-                raise InputError(f"{variable!r} has {len(labels)} events, but {len(names)} of the catalog's are in the fit.")
+                raise InputError(
+                    f"{variable!r} has {len(labels)} events, but {len(names)} of the catalog's are in the fit."
+                )
             labels = list(names)
         return cls(dict(zip(labels, by_event(found), strict=True)), {}, None)
 
@@ -71,9 +73,13 @@ def aligned(dataset: xr.Dataset, posterior: xr.Dataset) -> xr.Dataset:
     """A group at the draws that the posterior has, which the user may have thinned."""
     dataset = dataset if "chain" in dataset.dims else dataset.expand_dims("chain")
     try:
-        return dataset.sel({dim: posterior[dim].values for dim in SAMPLE_DIMS if not dataset[dim].equals(posterior[dim])})
+        return dataset.sel(
+            {dim: posterior[dim].values for dim in SAMPLE_DIMS if not dataset[dim].equals(posterior[dim])}
+        )
     except KeyError as error:
-        raise InputError("The posterior has draws that the fit's other groups lack. Subset the groups together.") from error
+        raise InputError(
+            "The posterior has draws that the fit's other groups lack. Subset the groups together."
+        ) from error
 
 
 def log_evidence_variance(ess: Any, original_ess: Any) -> Any:

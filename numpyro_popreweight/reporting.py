@@ -35,7 +35,12 @@ class Picture(NamedTuple):
 
 
 def report(
-    idata: Any, catalog: Catalog, path: str | os.PathLike[str], *, prob: float = 0.9, check: PredictiveCheck | None = None
+    idata: Any,
+    catalog: Catalog,
+    path: str | os.PathLike[str],
+    *,
+    prob: float = 0.9,
+    check: PredictiveCheck | None = None,
 ) -> None:
     """Write the verdict, the summary table and the figures. ``check`` adds a `predictive_check`.
 
@@ -45,7 +50,9 @@ def report(
         events, parameters = diagnose(idata).loc[catalog.names], plots.parameters_of(idata)
         shown = events.sort_values("ok", kind="stable").index[: max(_MOST_ROWS // len(parameters), 1)]
         derived = [name for name in derived_names(idata) if "event" in group(idata, "posterior_reweighted")[name].dims]
-        environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
+        )
         environment.filters["figure"] = _rounded
         posterior = posterior_of(idata)
         page = environment.get_template("report.html").render(
@@ -62,7 +69,12 @@ def report(
 
 
 def _pictures(
-    idata: Any, catalog: Catalog, events: pd.DataFrame, parameters: list[str], prob: float, check: PredictiveCheck | None
+    idata: Any,
+    catalog: Catalog,
+    events: pd.DataFrame,
+    parameters: list[str],
+    prob: float,
+    check: PredictiveCheck | None,
 ) -> Iterator[Picture]:
     caption = "Events in the shaded region have too few effective samples, or weights with too heavy a tail."
     yield Picture("Diagnostics", caption, _svg(5.5, 3.8, partial(plots.diagnostics, idata)))
@@ -72,7 +84,9 @@ def _pictures(
         yield Picture(name, caption, _svg(5.5, 3.8, partial(plots.event, idata, catalog, name, parameter)))
     for parameter in parameters if check else ():
         caption = "Where the bands part, the population does not predict the catalog."
-        yield Picture(f"Predictive check: {parameter}", caption, _svg(5.5, 3.8, partial(plots.predictive, check, parameter)))
+        yield Picture(
+            f"Predictive check: {parameter}", caption, _svg(5.5, 3.8, partial(plots.predictive, check, parameter))
+        )
     for parameter in parameters:
         draw = partial(plots.forest, idata, catalog, parameter, prob=prob)
         yield Picture(f"All events: {parameter}", "", _svg(5.5, plots.forest_height(len(catalog)), draw))

@@ -52,7 +52,9 @@ class Collector:
     ) -> Groups:
         """Label the arrays. ``catalog_wide`` holds any derived sites that have no event axis."""
         shape = tuple(posterior.sizes[dim] for dim in SAMPLE_DIMS)
-        coords = {name: x.variable for name, x in posterior.coords.items() if x.dims and set(x.dims) <= set(SAMPLE_DIMS)}
+        coords = {
+            name: x.variable for name, x in posterior.coords.items() if x.dims and set(x.dims) <= set(SAMPLE_DIMS)
+        }
 
         def labelled(arrays: Table) -> xr.Dataset:
             by_draw = {name: np.moveaxis(x.reshape(len(x), *shape, *x.shape[2:]), 0, 2) for name, x in arrays.items()}
@@ -60,7 +62,9 @@ class Collector:
 
         empty = self.stats["index"] < 0
         draws = labelled({stored_name(name): _blanked(_storable(x), empty) for name, x in self.draws.items()})
-        wide = {name: _blanked(_storable(x), empty.any(0)).reshape(*shape, *x.shape[1:]) for name, x in catalog_wide.items()}
+        wide = {
+            name: _blanked(_storable(x), empty.any(0)).reshape(*shape, *x.shape[1:]) for name, x in catalog_wide.items()
+        }
         if wide:
             draws = draws.merge(dataset_of(wide).assign_coords(coords), compat="override")
         figures = xr.Dataset(
@@ -81,7 +85,9 @@ def weights(idata: Any) -> dict[str, np.ndarray]:
     figures = group(idata, FIGURES)
     sizes = figures["num_samples"].values
     if sizes.sum() != figures.sizes["sample"]:
-        raise InputError(f"The {FIGURES!r} group was cut to some events, which loses track of their weights. Use it whole.")
+        raise InputError(
+            f"The {FIGURES!r} group was cut to some events, which loses track of their weights. Use it whole."
+        )
     parts = np.split(figures["weight"].values.copy(), np.cumsum(sizes)[:-1])
     return dict(zip(map(str, figures["event"].values), parts, strict=True))
 
@@ -103,7 +109,9 @@ def resample(idata: Any, catalog: Catalog, num_samples: int, rng_key: Any = 0) -
             raise InputError(f"Event {name!r} has no weight at any hyper draw. Leave it out with catalog.select.")
         rows = stream(seed, "resample", name).choice(len(marginal), num_samples, p=marginal)
         _put(drawn, position, {column: table[column][rows] for column in forms if column in catalog.events[name].forms})
-    return dataset_of({stored_name(n): _storable(x) for n, x in drawn.items()}, ("event", "sample"), event=catalog.names)
+    return dataset_of(
+        {stored_name(n): _storable(x) for n, x in drawn.items()}, ("event", "sample"), event=catalog.names
+    )
 
 
 def weighted_tables(idata: Any, catalog: Catalog) -> Iterator[tuple[str, Table, np.ndarray]]:

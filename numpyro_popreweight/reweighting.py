@@ -208,16 +208,26 @@ def _log_selection(
         values = for_each_row((trace(partial(log_detected, selection), inputs),), "hyper", hyper, count)[0]
     if not np.isfinite(values).all():
         draw = np.flatnonzero(~np.isfinite(values))[0]
-        raise InputError(f"log ξ is {values[draw]} at hyper draw {draw}. The selection must cover every fitted population.")
+        raise InputError(
+            f"log ξ is {values[draw]} at hyper draw {draw}. The selection must cover every fitted population."
+        )
     return values
 
 
 def _run(
-    reweighter: Portable, tasks: list[Task], count: int, executor: Executor | None, share_events: bool, progress: bool | None
+    reweighter: Portable,
+    tasks: list[Task],
+    count: int,
+    executor: Executor | None,
+    share_events: bool,
+    progress: bool | None,
 ) -> Iterator[Reweighted]:
     """Each event's result, in order."""
     total = sum(task.event.size for task in tasks) * count
-    with ThreadPoolExecutor(cores()) as threads, progress_bar(progress, total, "Reweighting", unit=" weights", unit_scale=True) as bar:
+    with (
+        ThreadPoolExecutor(cores()) as threads,
+        progress_bar(progress, total, "Reweighting", unit=" weights", unit_scale=True) as bar,
+    ):
         if executor is None:
             threads.submit(reweighter.value.sweeper.warm_up)
         if share_events:
@@ -231,8 +241,12 @@ def _run(
 
                 yield reweighter.value(task, map_calls)
             return
-        batches = (Portable(partial(list, batch)) for batch in _batches(tasks, min(_WEIGHTS_PER_BATCH, total // 8) // count))
-        for results in in_order(executor or threads, partial(_run_batch, reweighter), batches, 512 if executor else 4 * cores()):
+        batches = (
+            Portable(partial(list, batch)) for batch in _batches(tasks, min(_WEIGHTS_PER_BATCH, total // 8) // count)
+        )
+        for results in in_order(
+            executor or threads, partial(_run_batch, reweighter), batches, 512 if executor else 4 * cores()
+        ):
             bar.update(sum(len(result.weights) for result in results) * count)
             yield from results
 

@@ -13,7 +13,7 @@ from .marginals import Marginal
 from .results import DRAWS, FIGURES, derived_names, stored_name, weighted_tables
 from .tables import components
 
-_COLUMNS = "mean sd median mode eti_low eti_high hdi_low hdi_high hdi_intervals".split()
+_COLUMNS = ["mean", "sd", "median", "mode", "eti_low", "eti_high", "hdi_low", "hdi_high", "hdi_intervals"]
 _ERRORS = [f"mcse_{name}" for name in _COLUMNS[:-1]]
 
 
@@ -55,8 +55,14 @@ def summary(
     _check_probability(prob)
     figures = group(idata, FIGURES)
     with np.errstate(all="ignore"):
-        from_draws, from_samples = ((figures[key] / figures["sd"]).fillna(0).to_pandas() for key in ("draw_mcse", "sample_mcse"))
-    relative = {(event, name): x for event, row in zip(from_draws.index, from_draws.values, strict=True) for name, x in zip(from_draws, row, strict=True)}
+        from_draws, from_samples = (
+            (figures[key] / figures["sd"]).fillna(0).to_pandas() for key in ("draw_mcse", "sample_mcse")
+        )
+    relative = {
+        (event, name): x
+        for event, row in zip(from_draws.index, from_draws.values, strict=True)
+        for name, x in zip(from_draws, row, strict=True)
+    }
     worst_draws, worst_samples = from_draws.max(axis=1).to_dict(), from_samples.max(axis=1).to_dict()
     levels, rows = np.array([0.5, (1 - prob) / 2, (1 + prob) / 2]), {}
     for quantity in quantities(idata, catalog, var_names):
@@ -69,7 +75,9 @@ def summary(
         ends = region.ravel()[[0, -1]]
         errors = [marginal.mean_error(), marginal.sd_error(), median_error, marginal.mode_error(), *eti_errors]
         # The weights show the samples' error and the draws show their own. The other part is added here.
-        other = worst_samples[quantity.event] if quantity.before is None else relative.get(key, worst_draws[quantity.event])
+        other = (
+            worst_samples[quantity.event] if quantity.before is None else relative.get(key, worst_draws[quantity.event])
+        )
         original = [np.nan, np.nan]
         if quantity.before is not None:
             values, weights = (x[quantity.before > 0] for x in (quantity.values, quantity.before))
@@ -106,13 +114,17 @@ def bayes_estimate(
         raise InputError(f"loss must be 'squared', 'absolute' or a function loss(theta, decision), not {loss!r}.")
     rule = (lambda x: _least_loss(x, loss)) if callable(loss) else rules[loss]
     marginals = {quantity.event: quantity.marginal() for quantity in one_quantity(idata, catalog, name)}
-    return pd.Series({event: rule(x) if x else np.nan for event, x in marginals.items()}, name=name).rename_axis("event")
+    return pd.Series({event: rule(x) if x else np.nan for event, x in marginals.items()}, name=name).rename_axis(
+        "event"
+    )
 
 
 def quantities(idata: Any, catalog: Catalog | None, names: Sequence[str] | None = None) -> Iterator[Quantity]:
     """Every number of every event, or those named. A name is a variable, or an element such as ``"v[0]"``."""
     draws, derived = group(idata, DRAWS), derived_names(idata)
-    arrays = {str(name): x.transpose("event", *SAMPLE_DIMS, ...).values for name, x in draws.items() if "event" in x.dims}
+    arrays = {
+        str(name): x.transpose("event", *SAMPLE_DIMS, ...).values for name, x in draws.items() if "event" in x.dims
+    }
     labels = {name: components(name, x.shape[3:]) for name, x in arrays.items()}
     wanted = set(labels if names is None else as_names(names))
     if unknown := wanted.difference(labels, *labels.values()):
@@ -122,7 +134,9 @@ def quantities(idata: Any, catalog: Catalog | None, names: Sequence[str] | None 
     tables: Any = ((event, {}, None) for event in positions) if catalog is None else weighted_tables(idata, catalog)
     for event, table, after in tables:
         before = None if catalog is None else catalog.events[event].own_weights(table)
-        columns = {stored_name(column): x for column, x in table.items() if column not in derived and x.dtype.kind in "biuf"}
+        columns = {
+            stored_name(column): x for column, x in table.items() if column not in derived and x.dtype.kind in "biuf"
+        }
         for name, element, label in chosen:
             if name in columns:
                 yield Quantity(event, label, columns[name].reshape(len(after), -1)[:, element], after, before)
@@ -146,7 +160,9 @@ def _least_loss(marginal: Marginal, loss: Callable[[Any, Any], Any]) -> float:
         try:
             losses = loss(marginal.values, decision)
         except ValueError as error:
-            raise InputError(f"loss must work on an array of theta: use np.where in place of `if`. ({error})") from error
+            raise InputError(
+                f"loss must work on an array of theta: use np.where in place of `if`. ({error})"
+            ) from error
         return marginal.weights @ np.asarray(losses, float)
 
     candidates = marginal.quantile(np.linspace(0, 1, 65))

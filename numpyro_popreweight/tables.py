@@ -70,7 +70,9 @@ def is_numeric(column: Any) -> bool:
 def numeric_column(table: Table, name: str, role: str) -> np.ndarray:
     """A column of one number per row, in float64. ``role`` says in errors what it was wanted for."""
     if name not in table:
-        raise InputError(f"there is no column {name!r} for {role}. The columns are {listing(table)}.{case_hint([name], table)}")
+        raise InputError(
+            f"there is no column {name!r} for {role}. The columns are {listing(table)}.{case_hint([name], table)}"
+        )
     if not is_numeric(table[name]) or table[name].ndim > 1:
         raise InputError(f"column {name!r}, for {role}, must hold one number per row; it starts {table[name][:3]}.")
     return table[name].astype(float)

@@ -61,7 +61,9 @@ class Toy(ABC):
             theta, self.data = self._simulate(rng, hyper, num_events)
             self.truth = hyper | theta
             samples = _draw(self._update(self._default_prior(), *self.data), rng, (num_samples, num_events))
-            log_prior = np.asarray(self._default_prior().log_prob(np.stack(samples, -1) if len(samples) > 1 else samples[0]))
+            log_prior = np.asarray(
+                self._default_prior().log_prob(np.stack(samples, -1) if len(samples) > 1 else samples[0])
+            )
         columns = dict(zip((*self.parameters, "log_prior"), (*samples, log_prior), strict=True))
         self.events = {name: {key: x[:, i].copy() for key, x in columns.items()} for i, name in enumerate(self.names)}
 

@@ -44,7 +44,9 @@ def test_an_mcmc_is_a_table_and_a_fit():
     mcmc.run(jax.random.key(0))
     np.testing.assert_array_equal(pr.Catalog([mcmc], prior=pr.FLAT)["0"]["theta"], mcmc.get_samples()["theta"])
     catalog = pr.Catalog([{"theta": np.linspace(-30, 30, 20_000)}], prior=pr.FLAT)
-    np.testing.assert_array_equal(group(pr.reweight(mcmc, normal_model, catalog), "posterior")["mu"][0], mcmc.get_samples()["mu"])
+    np.testing.assert_array_equal(
+        group(pr.reweight(mcmc, normal_model, catalog), "posterior")["mu"][0], mcmc.get_samples()["mu"]
+    )
 
 
 def test_a_dataset_of_events_loses_its_padding():
@@ -55,13 +57,18 @@ def test_a_dataset_of_events_loses_its_padding():
 
 def test_names_select_concat_and_repr():
     first = pr.Catalog(normal_events(), prior={"theta": dist.Normal(0, 9)}, covariates={"x": {"C": 3, "A": 1, "B": 2}})
-    joined = pr.Catalog.concat([first.select(["C", "A"]), pr.Catalog({7: {"theta": THETA}}, prior=pr.FLAT, covariates={"x": [4]})])
+    joined = pr.Catalog.concat(
+        [first.select(["C", "A"]), pr.Catalog({7: {"theta": THETA}}, prior=pr.FLAT, covariates={"x": [4]})]
+    )
     assert (joined.names, len(joined), joined.covariates["x"].tolist()) == (["C", "A", "7"], 3, [3, 1, 4])
     assert all(text in repr(joined) for text in ("3 events", "6 to 1,000", "theta ~ Normal; FLAT", "'x'"))
 
 
 def with_prior(events):
-    return {name: t | {"p": stats.norm(1, 3).pdf(t["theta"]), "lp": stats.norm(1, 3).logpdf(t["theta"])} for name, t in events.items()}
+    return {
+        name: t | {"p": stats.norm(1, 3).pdf(t["theta"]), "lp": stats.norm(1, 3).logpdf(t["theta"])}
+        for name, t in events.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -79,14 +86,23 @@ def test_every_form_of_prior(prior):
     events, draws = with_prior(normal_events()), normal_draws()
     events["A"]["unmodelled"] = events["A"]["theta"] * 2
     idata = pr.reweight(draws, normal_model, pr.Catalog(events, **prior))
-    assert_weights(idata, "A", stats.norm(draws["mu"][:, None], draws["tau"][:, None]).logpdf(events["A"]["theta"]) - events["A"]["lp"])
+    assert_weights(
+        idata,
+        "A",
+        stats.norm(draws["mu"][:, None], draws["tau"][:, None]).logpdf(events["A"]["theta"]) - events["A"]["lp"],
+    )
     assert {"p", "lp"} - set(group(idata)) == {value for value in prior.values() if isinstance(value, str)}
 
 
 def test_joined_catalogs_keep_their_own_priors():
     events, draws = with_prior(normal_events()), normal_draws()
-    catalog = pr.Catalog.concat([pr.Catalog({"A": events["A"]}, prior="p"), pr.Catalog({"B": events["B"]}, prior=pr.FLAT)])
-    idata, population = pr.reweight(draws, normal_model, catalog), stats.norm(draws["mu"][:, None], draws["tau"][:, None])
+    catalog = pr.Catalog.concat(
+        [pr.Catalog({"A": events["A"]}, prior="p"), pr.Catalog({"B": events["B"]}, prior=pr.FLAT)]
+    )
+    idata, population = (
+        pr.reweight(draws, normal_model, catalog),
+        stats.norm(draws["mu"][:, None], draws["tau"][:, None]),
+    )
     assert_weights(idata, "A", population.logpdf(events["A"]["theta"]) - events["A"]["lp"])
     assert_weights(idata, "B", population.logpdf(events["B"]["theta"]))
 

@@ -38,19 +38,25 @@ def test_the_advice_is_enough_to_pass():
 
 @few_samples
 def test_a_population_narrower_than_the_samples_resolve_is_flagged():
-    row = pr.diagnose(pr.reweight(normal_draws() | {"tau": np.full(256, 1e-3)}, normal_model, normal_catalog())).loc["B"]
+    row = pr.diagnose(pr.reweight(normal_draws() | {"tau": np.full(256, 1e-3)}, normal_model, normal_catalog())).loc[
+        "B"
+    ]
     assert row["ess"] > 100 and not row["ok"] and "narrower" in row["advice"]
 
 
 def test_listed_discrete_values_are_exact_however_few():
     catalog = pr.Catalog([{"ill": [0, 1], "w": [0.01, 0.95]}], prior=pr.FLAT, weights="w")
-    idata = pr.reweight({"p": [0.005]}, lambda: numpyro.sample("ill", dist.Bernoulli(numpyro.sample("p", dist.Uniform()))), catalog)
+    idata = pr.reweight(
+        {"p": [0.005]}, lambda: numpyro.sample("ill", dist.Bernoulli(numpyro.sample("p", dist.Uniform()))), catalog
+    )
     assert pr.weights(idata)["0"][1] == pytest.approx(0.00475 / 0.0147) and pr.diagnose(idata)["ok"].all()
 
 
 def checked(theta, rng, **options):
     catalog = pr.Catalog([{"theta": rng.normal(x, 0.1, 300)} for x in rng.normal(theta, 0.1)], prior=pr.FLAT)
-    draws = {"mu": rng.normal(theta.mean(), theta.std() / 10, 256), "tau": np.full(256, theta.std())} | options.pop("hyper", {})
+    draws = {"mu": rng.normal(theta.mean(), theta.std() / 10, 256), "tau": np.full(256, theta.std())} | options.pop(
+        "hyper", {}
+    )
     return pr.predictive_check(pr.reweight(draws, normal_model, catalog), normal_model, catalog, **options)
 
 

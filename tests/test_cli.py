@@ -43,7 +43,13 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.parametrize(
-    "flag", ["--prior theta=Normal(0,5)", "--prior-column p", "--log-prior-column lp", "--log-prior-function model.py:log_prior"]
+    "flag",
+    [
+        "--prior theta=Normal(0,5)",
+        "--prior-column p",
+        "--log-prior-column lp",
+        "--log-prior-function model.py:log_prior",
+    ],
 )
 def test_every_form_of_prior(flag):
     assert popreweight(f"{RUN} {flag}").exit_code == 0
@@ -68,7 +74,9 @@ def test_run_then_summary_and_report(folder, result, catalog):
 @few_samples
 def test_fit_then_run_with_a_new_event():
     options = "--model model.py:population --prior-column p"
-    fitted = popreweight(f"fit A.csv B.csv {options} --selection model.py:log_xi --num-warmup 100 --num-samples 200 -o fit.nc")
+    fitted = popreweight(
+        f"fit A.csv B.csv {options} --selection model.py:log_xi --num-warmup 100 --num-samples 200 -o fit.nc"
+    )
     assert fitted.exit_code == 0 and "tau" in fitted.output
     assert popreweight(f"run {EVENTS} --posterior fit.nc {options} --draws 64 -o out.nc").exit_code == 0
     assert pr.diagnose(pr.load("out.nc"))["in_fit"].tolist() == [True, True, False]
@@ -108,7 +116,9 @@ def test_the_demo(folder):
 
 def test_gravitational_wave_files(data):
     files = f"{data}/formats/gwtc1/GW170608_GWTC-1.hdf5 {data}/formats/pesummary/GW170608_pesummary.dat"
-    line = f"run {files} --posterior {data}/formats/popsummary/plpp_gwtc3_popsummary.h5 --model gwtc3 --draws 64 -o out.nc"
+    line = (
+        f"run {files} --posterior {data}/formats/popsummary/plpp_gwtc3_popsummary.h5 --model gwtc3 --draws 64 -o out.nc"
+    )
     assert "--distance-prior" in popreweight(line).output
     assert popreweight(f"{line} --distance-prior euclidean").exit_code == 0
     assert "Planck15_LAL" in group(pr.load("out.nc"), "reweighting").attrs["prior"]

@@ -26,9 +26,27 @@ def mixing():
 
 CASES = [
     (conjugate.beta_binomial, lambda a, b: dist.Beta(a, b), (3, 10), (0, 1), lambda p: stats.binom.logpmf(3, 10, p)),
-    (conjugate.poisson_gamma, dist.Gamma, ([2, 5], [1, 3]), (0, 40), lambda r: stats.poisson.logpmf([2, 5], r[:, None] * [1, 3]).sum(1)),
-    (conjugate.normal_normal, dist.Normal, (DATA, [1, 2, 3]), (-30, 30), lambda m: stats.norm.logpdf(DATA, m[:, None], [1, 2, 3]).sum(1)),
-    (conjugate.normal_precision, dist.Gamma, (DATA, 1), (0, 40), lambda t: stats.norm.logpdf(DATA, 1, t[:, None] ** -0.5).sum(1)),
+    (
+        conjugate.poisson_gamma,
+        dist.Gamma,
+        ([2, 5], [1, 3]),
+        (0, 40),
+        lambda r: stats.poisson.logpmf([2, 5], r[:, None] * [1, 3]).sum(1),
+    ),
+    (
+        conjugate.normal_normal,
+        dist.Normal,
+        (DATA, [1, 2, 3]),
+        (-30, 30),
+        lambda m: stats.norm.logpdf(DATA, m[:, None], [1, 2, 3]).sum(1),
+    ),
+    (
+        conjugate.normal_precision,
+        dist.Gamma,
+        (DATA, 1),
+        (0, 40),
+        lambda t: stats.norm.logpdf(DATA, 1, t[:, None] ** -0.5).sum(1),
+    ),
 ]
 PRIORS = [
     lambda family: family(2.0, 3.0),
@@ -53,7 +71,9 @@ def test_posterior_and_evidence_match_quadrature(update, family, data, span, log
 def test_normal_gamma_obeys_bayes_theorem_at_any_point(data, mean, precision):
     prior, point = conjugate.NormalGamma(0.5, 2.0, 3.0, 1.5), np.array([mean, precision])
     log_prior = stats.gamma.logpdf(precision, 3, scale=1 / 1.5) + stats.norm.logpdf(mean, 0.5, (2 * precision) ** -0.5)
-    right = conjugate.normal_gamma(prior, data).log_prob(point) + conjugate.log_evidence(conjugate.normal_gamma, prior, data)
+    right = conjugate.normal_gamma(prior, data).log_prob(point) + conjugate.log_evidence(
+        conjugate.normal_gamma, prior, data
+    )
     assert log_prior + stats.norm.logpdf(data, mean, precision**-0.5).sum() == pytest.approx(float(right))
 
 

@@ -23,7 +23,9 @@ def test_an_events_curves_are_densities_before_and_after(result, catalog):
     ax = pyplot.subplots()[1]
     assert pr.plots.event(result, catalog, "A", ax=ax) is ax
     means = [np.trapezoid(x * y, x) for x, y in (line.get_data() for line in ax.lines)]
-    np.testing.assert_allclose(means, pr.summary(result, catalog).loc[("A", "theta"), ["original_mean", "mean"]], atol=0.02)
+    np.testing.assert_allclose(
+        means, pr.summary(result, catalog).loc[("A", "theta"), ["original_mean", "mean"]], atol=0.02
+    )
 
 
 @few_samples
@@ -56,7 +58,15 @@ def test_the_report_leads_with_the_verdict_and_keeps_names_as_text(tmp_path):
     pr.report(idata, catalog, tmp_path / "report.html", check=pr.predictive_check(idata, normal_model, catalog))
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.index("1 of 3 events should not be trusted") < page.index("<table") < page.index("<img")
-    assert "<script" not in page and "&lt;script&gt;" in page and "Zoë 星" in page and "http" not in page.replace("base64", " ").split("<img")[0]
-    pictures = [ElementTree.fromstring(base64.b64decode(x)) for x in re.findall(r'src="data:image/svg\+xml;base64,([^"]+)', page)]
+    assert (
+        "<script" not in page
+        and "&lt;script&gt;" in page
+        and "Zoë 星" in page
+        and "http" not in page.replace("base64", " ").split("<img")[0]
+    )
+    pictures = [
+        ElementTree.fromstring(base64.b64decode(x))
+        for x in re.findall(r'src="data:image/svg\+xml;base64,([^"]+)', page)
+    ]
     assert len(pictures) == page.count("<img") == 6
     assert set(ODD_NAMES) <= set(pictures[-1].itertext())

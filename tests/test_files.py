@@ -57,7 +57,11 @@ def test_text_as_people_save_it(text, tmp_path):
     assert read(tmp_path / "A.csv") == {"A": {key: x.tolist() for key, x in TABLE.items()}}
 
 
-@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=5), st.sampled_from(",;\t "), st.integers(1, 2))
+@given(
+    st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=5),
+    st.sampled_from(",;\t "),
+    st.integers(1, 2),
+)
 def test_text_loses_no_digit(tmp_path_factory, values, separator, columns):
     path = tmp_path_factory.mktemp("text") / "A.txt"
     pd.DataFrame(dict.fromkeys("xy"[:columns], values)).to_csv(path, sep=separator, index=False)
@@ -122,7 +126,11 @@ def test_other_formats_whole_and_cut_short(name, tmp_path):
 
 def test_a_long_table_keeps_names_and_order(tmp_path):
     (tmp_path / "all.csv").write_text("Event,x\n007,1\nNA,2\n007,3\nWard #2,4\n")
-    assert read(tmp_path / "all.csv", prior=pr.FLAT, rename={"x": "y"}) == {"007": {"y": [1, 3]}, "NA": {"y": [2]}, "Ward #2": {"y": [4]}}
+    assert read(tmp_path / "all.csv", prior=pr.FLAT, rename={"x": "y"}) == {
+        "007": {"y": [1, 3]},
+        "NA": {"y": [2]},
+        "Ward #2": {"y": [4]},
+    }
 
 
 def test_two_files_with_one_name(tmp_path):

@@ -60,7 +60,10 @@ def tilts(*hyper):
         (lambda: tilts(0.66, 1.5), [-1.053577, -1.253077, -1.694204]),
         (lambda: tilts(0.66, 1.5, 0.3), [-1.326434, -1.279094, -1.480354]),
         (lambda: gw.GaussianChiEff(0.06, 0.11).log_prob(np.array([0, 0.3, -0.2])), [1.139576, -1.091829, -1.505052]),
-        (lambda: gw.EffectiveSpins(0.06, 0.11, 0.2, 0.15, 0.5).log_prob([[0, 0.2], [0.3, 0.5], [-0.2, 0.1]]), [2.307654, -0.425128, -0.464308]),
+        (
+            lambda: gw.EffectiveSpins(0.06, 0.11, 0.2, 0.15, 0.5).log_prob([[0, 0.2], [0.3, 0.5], [-0.2, 0.1]]),
+            [2.307654, -0.425128, -0.464308],
+        ),
         (lambda: gw.PowerLawRedshift(2.9).log_prob(Z), [-5.962506, -2.588886, -0.527295]),
         (lambda: gw.MadauDickinsonRedshift(2.7, 5.6, 1.9).log_prob(Z), [-5.288335, -1.996988, -0.374487]),
     ],
@@ -92,7 +95,9 @@ def test_reference_values(compute, expected):
 def test_each_part_integrates_to_one_and_samples_its_own_density(make):
     low, high = float(make().low), float(make().high)
     grid = np.linspace(low, high, 200_001)
-    log_prob, draws = jax.jit(lambda x: (make().log_prob(x), make().sample(jax.random.key(0), (20_000,))))(np.append(grid, [low - 0.01, high + 0.01]))
+    log_prob, draws = jax.jit(lambda x: (make().log_prob(x), make().sample(jax.random.key(0), (20_000,))))(
+        np.append(grid, [low - 0.01, high + 0.01])
+    )
     cdf = cumulative_trapezoid(np.exp(log_prob[:-2]), grid, initial=0)
     assert cdf[-1] == pytest.approx(1, abs=1e-4) and (log_prob[-2:] == -np.inf).all()
     assert kstest(draws, lambda x: np.interp(x, grid, cdf)).pvalue > 1e-3
@@ -100,19 +105,30 @@ def test_each_part_integrates_to_one_and_samples_its_own_density(make):
 
 def test_effective_spins_sample_their_own_density():
     fn, axes = gw.EffectiveSpins(0.3, 0.5, 0.1, 0.3, 0.7), (np.linspace(-1, 1, 401), np.linspace(0, 1, 401))
-    density, draws = np.exp(jax.jit(fn.log_prob)(np.stack(np.meshgrid(*axes), -1))), jax.jit(fn.sample, static_argnums=1)(jax.random.key(0), (5000,))
+    density, draws = (
+        np.exp(jax.jit(fn.log_prob)(np.stack(np.meshgrid(*axes), -1))),
+        jax.jit(fn.sample, static_argnums=1)(jax.random.key(0), (5000,)),
+    )
     for axis, grid in enumerate(axes):
         cdf = cumulative_trapezoid(np.trapezoid(density, axes[1 - axis], axis=axis), grid, initial=0)
-        assert cdf[-1] == pytest.approx(1, abs=1e-4) and kstest(draws[:, axis], lambda x, g=grid, c=cdf: np.interp(x, g, c)).pvalue > 1e-3
+        assert (
+            cdf[-1] == pytest.approx(1, abs=1e-4)
+            and kstest(draws[:, axis], lambda x, g=grid, c=cdf: np.interp(x, g, c)).pvalue > 1e-3
+        )
 
 
 @few_samples
 def test_gwtc4_samples_and_reweights_by_its_own_density():
     hyper = SET_B | OTHERS | {"mlow_2": 3.5, "delta_m_2": 4.8, "sigma_chi": 0.3, "mu_spin": 0.3}
     drawn = Predictive(gw.gwtc4_population, {name: np.full(40, x) for name, x in hyper.items()})(jax.random.key(0))
-    table = {name: np.asarray(drawn[name]) for name in ("mass_1", "mass_ratio", "a_1", "a_2", "cos_tilt_1", "cos_tilt_2", "redshift")}
+    table = {
+        name: np.asarray(drawn[name])
+        for name in ("mass_1", "mass_ratio", "a_1", "a_2", "cos_tilt_1", "cos_tilt_2", "redshift")
+    }
     direct = jax.jit(jax.vmap(lambda row: log_density(gw.gwtc4_population, (), {}, hyper | row)[0]))(table)
-    idata = pr.reweight(pd.DataFrame([hyper]), gw.gwtc4_population, pr.Catalog([table | {"lp": direct}], log_prior="lp"))
+    idata = pr.reweight(
+        pd.DataFrame([hyper]), gw.gwtc4_population, pr.Catalog([table | {"lp": direct}], log_prior="lp")
+    )
     np.testing.assert_allclose(pr.weights(idata)["0"], 1 / 40)
 
 
@@ -125,8 +141,13 @@ def gwtc3(data):
     with h5py.File(data / "gwtc3_hyperposterior/all_samples_PLPP_GWTC3.h5") as file:
         draws = pd.DataFrame({name: x[:] for name, x in file.items()}).sample(32, random_state=0)
     catalog = pr.read_catalog(data / "gwtc3_pe/gwtc3_bbh_69x1000.nc", prior="prior")
-    block, model = {c: np.stack([catalog[name][c] for name in catalog], dtype=float) for c in catalog["GW150914"]}, peer_model()
-    ratios = np.array([model.prob(block, **convert_to_beta_parameters(draw)[0]) / block["prior"] for draw in draws.to_dict("records")])
+    block, model = (
+        {c: np.stack([catalog[name][c] for name in catalog], dtype=float) for c in catalog["GW150914"]},
+        peer_model(),
+    )
+    ratios = np.array(
+        [model.prob(block, **convert_to_beta_parameters(draw)[0]) / block["prior"] for draw in draws.to_dict("records")]
+    )
     return draws, catalog, (ratios / ratios.sum(-1, keepdims=True)).mean(0), np.log(ratios.mean(-1))
 
 
@@ -147,7 +168,9 @@ def test_a_gwpopulation_model_runs_unchanged(gwtc3):
         idata = pr.reweight(draws, gw.from_gwpopulation(model), catalog)
     np.testing.assert_allclose(list(pr.weights(idata).values()), weights, rtol=1e-6, atol=1e-14)
     assert gwpopulation.backend.__backend__ == "numpy" and not jax.enable_x64.get_global()
-    assert isinstance(model.prob(catalog["GW150914"], **convert_to_beta_parameters(draws.iloc[0].to_dict())[0]), np.ndarray)
+    assert isinstance(
+        model.prob(catalog["GW150914"], **convert_to_beta_parameters(draws.iloc[0].to_dict())[0]), np.ndarray
+    )
 
 
 @few_samples
@@ -162,5 +185,9 @@ def test_nuts_finds_its_own_start_on_gwtc3(gwtc3, data):
 def test_popsummary_reads_what_we_write(result, tmp_path):
     gw.to_popsummary(result, tmp_path / "result.h5")
     theirs = popsummary.popresult.PopulationResult(str(tmp_path / "result.h5"))
-    np.testing.assert_array_equal(theirs.get_hyperparameter_samples(hyperparameters=["tau"]).ravel(), group(result, "posterior")["tau"][0])
-    np.testing.assert_array_equal(theirs.get_reweighted_event_samples(events=["B"], parameters=["theta"]).ravel(), group(result)["theta"][0, :, 1])
+    np.testing.assert_array_equal(
+        theirs.get_hyperparameter_samples(hyperparameters=["tau"]).ravel(), group(result, "posterior")["tau"][0]
+    )
+    np.testing.assert_array_equal(
+        theirs.get_reweighted_event_samples(events=["B"], parameters=["theta"]).ravel(), group(result)["theta"][0, :, 1]
+    )

@@ -77,11 +77,15 @@ def test_rewrites_keep_values_zeros_and_nans(function):
         stages = Stages(apply(function, placeholder("sample", "x", (), float), placeholder("hyper", "h", (), float)))
 
         def staged(x, h):
-            exponent, factor = stages.per_pair(stages.per_sample({"x": x}, {}), {}, stages.per_event(stages.per_draw({"h": h}), {}))
+            exponent, factor = stages.per_pair(
+                stages.per_sample({"x": x}, {}), {}, stages.per_event(stages.per_draw({"h": h}), {})
+            )
             return exponent + jnp.log(factor)
 
         x, h = (grid.ravel() for grid in np.meshgrid(AWKWARD, AWKWARD))
-        np.testing.assert_allclose(jax.jit(jax.vmap(staged))(x, h), jax.jit(jax.vmap(function))(x, h), rtol=1e-12, atol=1e-14)
+        np.testing.assert_allclose(
+            jax.jit(jax.vmap(staged))(x, h), jax.jit(jax.vmap(function))(x, h), rtol=1e-12, atol=1e-14
+        )
 
 
 def test_work_on_one_side_only_leaves_the_inner_loop():

@@ -29,7 +29,9 @@ def test_the_mass_ratios_norm_is_sound_low_in_the_taper():
     log_p = jax.jit(masses)(m1, q)
     assert (log_p < np.inf).all() and (log_p[q * m1 < 5] == -np.inf).all() and np.isfinite(log_p[q * m1 > 5]).all()
     grid = np.linspace(0.9, 1, 20_001)
-    assert np.trapezoid(np.exp(jax.jit(gw.MassRatio(1.1, 5.5, 5.0, 4.8).log_prob)(grid)), grid) == pytest.approx(1, abs=1e-4)
+    assert np.trapezoid(np.exp(jax.jit(gw.MassRatio(1.1, 5.5, 5.0, 4.8).log_prob)(grid)), grid) == pytest.approx(
+        1, abs=1e-4
+    )
 
 
 def test_nothing_is_cached_between_data_sets():
@@ -38,7 +40,9 @@ def test_nothing_is_cached_between_data_sets():
 
 
 def test_the_bivariate_widths_are_not_swapped():
-    log_p = jax.jit(gw.EffectiveSpins(0.06, 0.11, 0.2, 0.15, 0).log_prob)(np.array([[0.06, 0.2], [0.17, 0.2], [0.06, 0.35]]))
+    log_p = jax.jit(gw.EffectiveSpins(0.06, 0.11, 0.2, 0.15, 0).log_prob)(
+        np.array([[0.06, 0.2], [0.17, 0.2], [0.06, 0.35]])
+    )
     np.testing.assert_allclose(log_p, 2.3622 - np.array([0, 0.5, 0.5]), atol=1e-4)
 
 
@@ -92,7 +96,11 @@ def test_the_cosmology_reaches_conversion_prior_and_population(tmp_path):
 def test_samples_outside_the_support_do_not_break_gradients():
     table = {name: np.full(4, 0.4) for name in ("a_1", "a_2", "cos_tilt_1", "cos_tilt_2", "redshift")}
     table |= {"mass_1": np.array([3, 10, 35, 150.0]), "mass_ratio": np.full(4, 0.9)}
-    catalog, found, hyper = pr.Catalog([table], prior=pr.FLAT), pr.Injections(table, total=10, prior=pr.FLAT), SET_A | OTHERS
+    catalog, found, hyper = (
+        pr.Catalog([table], prior=pr.FLAT),
+        pr.Injections(table, total=10, prior=pr.FLAT),
+        SET_A | OTHERS,
+    )
     weights = pr.weights(pr.reweight({name: [x] for name, x in hyper.items()}, gw.gwtc3_population, catalog))["0"]
     assert weights[0] == weights[3] == 0 and weights[1:3].all()
     model = pr.marginalize(gw.gwtc3_population, catalog, selection=found)
@@ -103,28 +111,44 @@ def test_samples_outside_the_support_do_not_break_gradients():
 
 
 def test_the_mass_jacobians():
-    table = {"mass_1": np.array([30.0]), "mass_2": np.array([15.0]), "mass_ratio": np.array([0.5]), "redshift": np.zeros(1)}
+    table = {
+        "mass_1": np.array([30.0]),
+        "mass_2": np.array([15.0]),
+        "mass_ratio": np.array([0.5]),
+        "redshift": np.zeros(1),
+    }
     table["chirp_mass"] = 450**0.6 / 45**0.2 + np.zeros(1)
     to_components = {
         ("mass_1", "mass_2"): (1, lambda x: x),
         ("mass_1", "mass_ratio"): (30, lambda x: x[0] * jnp.array([1, x[1]])),
         ("mass_ratio", "mass_2"): (60, lambda x: x[1] * jnp.array([1 / x[0], 1])),
-        ("chirp_mass", "mass_ratio"): (49.3126, lambda x: x[0] * (1 + x[1]) ** 0.2 / x[1] ** 0.6 * jnp.array([1, x[1]])),
+        ("chirp_mass", "mass_ratio"): (
+            49.3126,
+            lambda x: x[0] * (1 + x[1]) ** 0.2 / x[1] ** 0.6 * jnp.array([1, x[1]]),
+        ),
     }
     for pair, (expected, convert) in to_components.items():
         jacobian = abs(np.linalg.det(jax.jacfwd(convert)(np.concatenate([table[name] for name in pair]))))
-        np.testing.assert_allclose([np.exp(gw.DefaultPrior("euclidean").log_density(table, pair)[0]), jacobian], expected, rtol=1e-5)
+        np.testing.assert_allclose(
+            [np.exp(gw.DefaultPrior("euclidean").log_density(table, pair)[0]), jacobian], expected, rtol=1e-5
+        )
 
 
 def test_the_weights_are_the_same_in_any_mass_coordinates(tmp_path):
     catalog = gw.read_events(write_dat(tmp_path / "e.dat", mass_1=[20, 70]), distance_prior="euclidean")
     in_components = pr.Density(lambda e, h: -e["mass_1"] / 9 - e["mass_2"] / 7, parameters=["mass_1", "mass_2"])
-    in_ratio = pr.Density(lambda e, h: in_components.log_density(e, h) + jnp.log(e["mass_1"]), parameters=["mass_1", "mass_ratio"])
-    np.testing.assert_allclose(*(pr.weights(pr.reweight({"unused": [0]}, model, catalog))["e"] for model in (in_components, in_ratio)))
+    in_ratio = pr.Density(
+        lambda e, h: in_components.log_density(e, h) + jnp.log(e["mass_1"]), parameters=["mass_1", "mass_ratio"]
+    )
+    np.testing.assert_allclose(
+        *(pr.weights(pr.reweight({"unused": [0]}, model, catalog))["e"] for model in (in_components, in_ratio))
+    )
 
 
 def test_sample_weights_are_neither_a_parameter_nor_ignored():
-    catalog = pr.Catalog([{"x": [0.1, 1, 2], "weights": [0.5, 0.25, 0.25]}], prior={"x": dist.Normal()}, weights="weights")
+    catalog = pr.Catalog(
+        [{"x": [0.1, 1, 2], "weights": [0.5, 0.25, 0.25]}], prior={"x": dist.Normal()}, weights="weights"
+    )
     idata = pr.reweight({"unused": [0]}, lambda: numpyro.sample("x", dist.Normal()), catalog)
     np.testing.assert_allclose(pr.weights(idata)["0"], [0.5, 0.25, 0.25])
     assert list(group(idata)) == ["x"]
@@ -134,7 +158,11 @@ def test_sample_weights_are_neither_a_parameter_nor_ignored():
 @pytest.mark.parametrize("no_jit", [True, False])
 def test_no_weight_outside_the_support(validation, no_jit):
     with numpyro.validation_enabled(validation), jax.disable_jit(no_jit):
-        idata = pr.reweight({"unused": [0]}, lambda: numpyro.sample("x", dist.Uniform(0.5, 1)), pr.Catalog([{"x": [0.7, 2]}], prior=pr.FLAT))
+        idata = pr.reweight(
+            {"unused": [0]},
+            lambda: numpyro.sample("x", dist.Uniform(0.5, 1)),
+            pr.Catalog([{"x": [0.7, 2]}], prior=pr.FLAT),
+        )
     assert pr.weights(idata)["0"].tolist() == [1, 0]
 
 

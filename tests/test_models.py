@@ -24,7 +24,12 @@ X, Y, GROUP = np.array([0.5, -1.0, 2.0]), np.array([1.0, 2.0, 3.0]), np.array([1
 HYPER = {"mu": RNG.normal(1, 0.3, 16), "tau": RNG.uniform(1, 2, 16), "f": RNG.uniform(0.2, 0.8, 16)}
 MU, TAU, F = (x[:, None] for x in HYPER.values())
 EVENTS = {
-    name: {"theta": RNG.uniform(0.1, 3, n), "q": RNG.uniform(0, 3, n), "v": RNG.normal(size=(n, 2)), "k": RNG.integers(0, 2, n)}
+    name: {
+        "theta": RNG.uniform(0.1, 3, n),
+        "q": RNG.uniform(0, 3, n),
+        "v": RNG.normal(size=(n, 2)),
+        "k": RNG.integers(0, 2, n),
+    }
     for name, n in zip("ABC", (20, 31, 25), strict=True)
 }
 CATALOG, WITH_X = pr.Catalog(EVENTS, prior=pr.FLAT), pr.Catalog(EVENTS, prior=pr.FLAT, covariates={"x": X})
@@ -57,7 +62,9 @@ def vector(x=0.0):
 
 
 def expect_vector(t, x):
-    return np.array([st.multivariate_normal([m + x, m], s * COV).logpdf(t["v"]) for m, s in zip(MU[:, 0], TAU[:, 0], strict=True)])
+    return np.array(
+        [st.multivariate_normal([m + x, m], s * COV).logpdf(t["v"]) for m, s in zip(MU[:, 0], TAU[:, 0], strict=True)]
+    )
 
 
 def discrete():
@@ -162,20 +169,32 @@ CASES = {
     "vector, joint": (in_plate(vector), WITH_X, lambda t, i: expect_vector(t, X[i])),
     "discrete": (discrete, CATALOG, expect_discrete),
     "discrete, joint": (in_plate(discrete), CATALOG, expect_discrete),
-    "mixture without support": (mixture_without_support, CATALOG, lambda t, i: np.log(F * (t["theta"] < 1) + (1 - F) / 3)),
+    "mixture without support": (
+        mixture_without_support,
+        CATALOG,
+        lambda t, i: np.log(F * (t["theta"] < 1) + (1 - F) / 3),
+    ),
     "same family": (same_family, CATALOG, expect_same_family),
     "same family, joint": (in_plate(same_family), CATALOG, expect_same_family),
     "covariate": (regression, WITH_X, expect_regression),
     "joint": (joint, CATALOG, expect_regression),
     "joint with covariates": (joint, WITH_X, expect_regression),
     "joint without a plate": (joint_without_plate, CATALOG, expect_regression),
-    "joint by group": (joint_by_group, CATALOG, lambda t, i: st.norm([MU, -MU][GROUP[i]] + X[i] * TAU, TAU).logpdf(t["theta"])),
+    "joint by group": (
+        joint_by_group,
+        CATALOG,
+        lambda t, i: st.norm([MU, -MU][GROUP[i]] + X[i] * TAU, TAU).logpdf(t["theta"]),
+    ),
     "reparam": (handlers.reparam(normal_model, {"theta": LocScaleReparam(0)}), CATALOG, expect_normal),
     "reparam, joint": (handlers.reparam(joint, {"theta": LocScaleReparam()}), CATALOG, expect_regression),
     "transform reparam": (handlers.reparam(transformed, {"theta": TransformReparam()}), CATALOG, expect_normal),
     "non-centred by hand": (by_hand, CATALOG, lambda t, i: st.lognorm(TAU, scale=np.exp(MU * X[i])).logpdf(t["theta"])),
     "mask": (masked, CATALOG, lambda t, i: expect_normal(t, i) * GROUP[i]),
-    "density with a covariate": (density(lambda e, mu, tau: dist.Normal(mu * e["x"], tau).log_prob(e["theta"])), WITH_X, expect_regression),
+    "density with a covariate": (
+        density(lambda e, mu, tau: dist.Normal(mu * e["x"], tau).log_prob(e["theta"])),
+        WITH_X,
+        expect_regression,
+    ),
     "density for arrays": (
         density(lambda e, mu, tau: jax.nn.logsumexp(-((e["theta"][:, None] - jnp.stack([mu, tau])) ** 2), axis=1)),
         CATALOG,
@@ -214,7 +233,9 @@ def test_a_per_event_latent_may_come_from_the_posterior():
             sample("theta", dist.Normal(sample("u", dist.Normal(mu)), tau))
 
     u = RNG.normal(size=(16, 3))
-    assert_weights(pr.reweight(HYPER | {"u": u}, model, CATALOG), "C", st.norm(u[:, 2:], TAU).logpdf(EVENTS["C"]["theta"]))
+    assert_weights(
+        pr.reweight(HYPER | {"u": u}, model, CATALOG), "C", st.norm(u[:, 2:], TAU).logpdf(EVENTS["C"]["theta"])
+    )
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, in_plate])
@@ -284,19 +305,37 @@ def wrapped_mixture():
 
 REFUSALS = {
     "factor": (then(lambda theta, mu: numpyro.factor("extra", -theta)), "factor 'extra'.*Density"),
-    "data on hyper": (then(lambda theta, mu: sample("y", dist.Normal(theta + mu), obs=1.0)), "site 'y' depend directly on 'mu'"),
+    "data on hyper": (
+        then(lambda theta, mu: sample("y", dist.Normal(theta + mu), obs=1.0)),
+        "site 'y' depend directly on 'mu'",
+    ),
     "latent below": (then(lambda theta, mu: sample("z", dist.Normal(theta))), "'z'.*Add it to the catalog"),
     "missing hyper": (then(lambda theta, mu: sample("sigma", dist.Normal())), "'sigma' is in neither"),
     "letter case": (then(lambda theta, mu: sample("Q", dist.Normal(mu))), "'Q'.*letter case"),
     "learned param": (lambda: sample("theta", dist.Normal(numpyro.param("loc", 0.0))), "'loc' is in neither"),
-    "latent in plate": (plated(lambda mu: sample("theta", dist.Normal(sample("z", dist.Normal(mu))))), "'z' is in neither"),
+    "latent in plate": (
+        plated(lambda mu: sample("theta", dist.Normal(sample("z", dist.Normal(mu))))),
+        "'z' is in neither",
+    ),
     "wrong plate": (plated(lambda mu: sample("theta", dist.Normal(mu)), 5), "'theta'.*plate 'event' of size 5"),
     "subsample": (plated(lambda mu: sample("theta", dist.Normal(mu)), subsample_size=2), "'event' subsamples"),
     "scale": (handlers.scale(normal_model, 2.0), "'theta' is scaled"),
-    "tied events": (plated(lambda mu: sample("q", dist.Normal(sample("theta", dist.Normal(mu)).mean()))), "'q' cannot be split"),
-    "neighbours": (plated(lambda mu: sample("q", dist.Normal(sample("theta", dist.Normal(mu))[::-1]))), "'q' cannot be split"),
-    "process": (lambda: sample("theta", dist.MultivariateNormal(hyper()[0] + X, np.eye(3) + 1)), "'theta' cannot be split"),
-    "no inverse": (plated(lambda mu: deterministic("theta", mu + sample("eta", dist.Normal()) ** 2)), "'theta'.*'eta'.*inverted"),
+    "tied events": (
+        plated(lambda mu: sample("q", dist.Normal(sample("theta", dist.Normal(mu)).mean()))),
+        "'q' cannot be split",
+    ),
+    "neighbours": (
+        plated(lambda mu: sample("q", dist.Normal(sample("theta", dist.Normal(mu))[::-1]))),
+        "'q' cannot be split",
+    ),
+    "process": (
+        lambda: sample("theta", dist.MultivariateNormal(hyper()[0] + X, np.eye(3) + 1)),
+        "'theta' cannot be split",
+    ),
+    "no inverse": (
+        plated(lambda mu: deterministic("theta", mu + sample("eta", dist.Normal()) ** 2)),
+        "'theta'.*'eta'.*inverted",
+    ),
     "scalar for vector": (lambda: sample("v", dist.Normal(*hyper())), r"'v' has shape \(\).*to_event"),
     "wrapped mixture": (wrapped_mixture, "'theta'.*support="),
     "no parameter": (hyper, "No latent site.*Density"),
@@ -325,4 +364,7 @@ def test_a_plate_does_not_reach_the_inner_loop(model):
     covariates = {} if model is discrete else {"x": np.linspace(0, 1, size)}
     layout = Layout.of(pr.Catalog([EVENTS["A"]] * size, prior=pr.FLAT, covariates=covariates))
     stages = read_population(in_plate(model, size), layout, dict.fromkeys(HYPER, Form((), np.dtype(float)))).stages
-    assert not any(size in node.shape for node in (*stages.inner_loop, *stages.draw_terms, *stages.event_terms, *stages.sample_terms))
+    assert not any(
+        size in node.shape
+        for node in (*stages.inner_loop, *stages.draw_terms, *stages.event_terms, *stages.sample_terms)
+    )

@@ -12,7 +12,16 @@ import pytest
 import scipy.stats
 import xarray as xr
 from helpers import (
-    as_idata, assert_mean, assert_weights, few_samples, group, normal_catalog, normal_draws, normal_events, normal_model, stats,
+    as_idata,
+    assert_mean,
+    assert_weights,
+    few_samples,
+    group,
+    normal_catalog,
+    normal_draws,
+    normal_events,
+    normal_model,
+    stats,
 )
 from matplotlib import pyplot
 from numpyro.infer import MCMC, NUTS
@@ -138,11 +147,15 @@ def test_columns_ride_along_with_every_digit():
 
 def test_an_events_draws_depend_on_the_key_its_name_and_its_data_only(catalog, result, rng):
     events = {"long": {"theta": rng.normal(size=9000)}, "C": catalog["C"], "twin": catalog["C"]}
-    other = stats(pr.reweight(normal_draws(), normal_model, pr.Catalog(events, prior=pr.FLAT), rng_key=jax.random.key(0)))["index"]
+    other = stats(
+        pr.reweight(normal_draws(), normal_model, pr.Catalog(events, prior=pr.FLAT), rng_key=jax.random.key(0))
+    )["index"]
     own = stats(result)["index"].sel(event="C").values
     np.testing.assert_array_equal(other.sel(event="C"), own)
     assert (other.sel(event="twin") == own).mean() < 0.05
-    assert (stats(pr.reweight(normal_draws(), normal_model, catalog, rng_key=1))["index"].sel(event="C") == own).mean() < 0.05
+    assert (
+        stats(pr.reweight(normal_draws(), normal_model, catalog, rng_key=1))["index"].sel(event="C") == own
+    ).mean() < 0.05
 
 
 def test_float32_is_close_and_jax_is_left_as_it_was(catalog, result):
@@ -167,7 +180,9 @@ def test_the_users_float32_fits_work_before_and_after(wrap, catalog):
 
     first, mu = run(), normal_draws()["mu"]
     idata = pr.reweight({"mu": mu}, model, catalog)
-    assert_weights(idata, "A", scipy.stats.norm(slopes.sum() * (mu[:, None] + 1), 2).logpdf(catalog["A"]["theta"]), 1e-11)
+    assert_weights(
+        idata, "A", scipy.stats.norm(slopes.sum() * (mu[:, None] + 1), 2).logpdf(catalog["A"]["theta"]), 1e-11
+    )
     np.testing.assert_array_equal(run().get_samples()["mu"], first.get_samples()["mu"])
 
 
@@ -179,7 +194,9 @@ def test_a_repeat_call_compiles_nothing_but_sees_a_changed_model():
         return pr.reweight(normal_draws(), density, pr.Catalog(normal_events(), prior={"theta": dist.Normal(0, 50)}))
 
     first = call()
-    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compilations.append("backend_compile" in event))
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: compilations.append("backend_compile" in event)
+    )
     call()
     assert not any(compilations)
     width[0] = 3.0
@@ -212,19 +229,28 @@ def test_an_event_with_no_weight(catalog):
         pr.reweight(draws, uniform_model, catalog)
     idata = pr.reweight(draws, uniform_model, catalog, on_empty="nan")
     assert group(idata)["theta"].sel(event="C", chain=0).isnull().values.tolist() == [False, True, False]
-    assert pr.weights(idata)["C"].sum() == pytest.approx(1) and "no sample has weight" in pr.diagnose(idata).loc["C", "reason"]
+    assert (
+        pr.weights(idata)["C"].sum() == pytest.approx(1)
+        and "no sample has weight" in pr.diagnose(idata).loc["C", "reason"]
+    )
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"idata": normal_draws() | {"tau": -normal_draws()["tau"]}}, "Event 'A'.*NaN.*draw 0.*tau = -1.*negative scale"),
+        (
+            {"idata": normal_draws() | {"tau": -normal_draws()["tau"]}},
+            "Event 'A'.*NaN.*draw 0.*tau = -1.*negative scale",
+        ),
         ({"idata": normal_draws() | {"mu": np.full(256, np.nan)}}, "'mu' is NaN"),
         ({"idata": {"mu": [], "tau": []}}, "no draws"),
         ({"idata": {"mu": [1], "tau": [1, 2]}}, "same number of draws"),
         ({"idata": "fit.nc"}, "read_posterior"),
         ({"catalog": normal_events()}, "Expected a Catalog"),
-        ({"catalog": pr.Catalog({"A": {"theta": [1, np.inf]}}, prior=pr.FLAT)}, "Event 'A'.*'theta' is NaN or infinite.*row 1"),
+        (
+            {"catalog": pr.Catalog({"A": {"theta": [1, np.inf]}}, prior=pr.FLAT)},
+            "Event 'A'.*'theta' is NaN or infinite.*row 1",
+        ),
         ({"catalog": pr.Catalog({"A": {"theta": [1]}, "B": {"x": [1]}}, prior=pr.FLAT)}, "Event 'B'.*'theta'"),
         ({"catalog": pr.Catalog(normal_events(), prior={"theta": dist.HalfNormal()})}, "Event 'A'.*prior.*is zero"),
         ({"catalog": pr.Catalog(normal_events(), prior={"x": dist.Normal()})}, "models 'theta'.*covers only 'x'"),
@@ -257,7 +283,9 @@ def test_one_warning_names_the_poor_events_at_the_users_line():
         pr.reweight(normal_draws(), normal_model, normal_catalog(centres=(0, 12, -13)))
     (warning,) = caught
     assert warning.category is pr.ReweightingWarning and warning.filename == __file__
-    assert all(text in str(warning.message) for text in ("'B'", "'C'", "samples or more")) and "'A'" not in str(warning.message)
+    assert all(text in str(warning.message) for text in ("'B'", "'C'", "samples or more")) and "'A'" not in str(
+        warning.message
+    )
 
 
 def test_progress(catalog, capsys):
@@ -281,4 +309,6 @@ def test_a_users_own_log_evidence_checks_the_prior(catalog):
     idata = pr.reweight(draws, normal_model, catalog, log_evidence="lnZ")
     np.testing.assert_allclose(pr.weights(idata)["A"], softmax(population.logpdf(catalog["A"]["theta"]), 1).mean(0))
     with pytest.raises(pr.InputError, match="'B'.*not the one that was fitted"):
-        pr.reweight(draws, normal_model, pr.Catalog(normal_events(), log_prior=lambda c: c["theta"]), log_evidence="lnZ")
+        pr.reweight(
+            draws, normal_model, pr.Catalog(normal_events(), log_prior=lambda c: c["theta"]), log_evidence="lnZ"
+        )

@@ -24,7 +24,9 @@ def assert_same(found, expected):
     assert group(found).equals(group(expected)) and stats(found).equals(stats(expected))
 
 
-@pytest.mark.parametrize("pool", [ThreadPoolExecutor, lambda n: ProcessPoolExecutor(n, multiprocessing.get_context("spawn"))])
+@pytest.mark.parametrize(
+    "pool", [ThreadPoolExecutor, lambda n: ProcessPoolExecutor(n, multiprocessing.get_context("spawn"))]
+)
 def test_standard_executors_take_closures(pool):
     arguments = normal_draws(), DENSITY, pr.Catalog(normal_events(), log_prior=lambda columns: 0.1 * columns["theta"])
     with pool(1) as executor:
@@ -42,7 +44,13 @@ def test_a_cluster_gives_the_local_draws_though_a_worker_dies(tmp_path, monkeypa
 
     monkeypatch.setattr("numpyro_popreweight.catalog.HELD_BYTES", 0)
     arguments = normal_draws(), DENSITY, pr.Catalog(events | {"E": fatal_once}, prior={"theta": dist.Normal(0, 9)})
-    settings = {"n_workers": 2, "threads_per_worker": 1, "processes": True, "host": "127.0.0.1", "dashboard_address": None}
+    settings = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "processes": True,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
     with LocalCluster(**settings, scheduler_port=0) as cluster, Client(cluster) as client:
         local = pr.reweight(*arguments)
         assert_same(pr.reweight(*arguments, executor=client.get_executor()), local)
@@ -51,7 +59,9 @@ def test_a_cluster_gives_the_local_draws_though_a_worker_dies(tmp_path, monkeypa
         monkeypatch.chdir(tmp_path)
         np.savez("A", **events["A"])
         pd.DataFrame(normal_draws()).to_csv("fit.csv")
-        (tmp_path / "m.py").write_text("import numpyro_popreweight as pr\nf = pr.Density(lambda e, h: -((e['theta'] - h['mu']) / h['tau']) ** 2 / 2)")
+        (tmp_path / "m.py").write_text(
+            "import numpyro_popreweight as pr\nf = pr.Density(lambda e, h: -((e['theta'] - h['mu']) / h['tau']) ** 2 / 2)"
+        )
         line = f"run A.npz --posterior fit.csv --model m.py:f --prior theta=Normal(0,9) -o out.nc --scheduler {cluster.scheduler_address}"
         assert CliRunner().invoke(main, line.split()).exit_code == 0
         assert group(pr.load("out.nc")).equals(group(local).sel(event=["A"]))
@@ -63,7 +73,9 @@ def test_ragged_and_long_events(sizes, rng):
     draws, catalog = normal_draws(20), pr.Catalog([{"theta": rng.normal(size=size)} for size in sizes], prior=pr.FLAT)
     idata = pr.reweight(draws, normal_model, catalog)
     for name in catalog:
-        assert_weights(idata, name, scipy.stats.norm(draws["mu"][:, None], draws["tau"][:, None]).logpdf(catalog[name]["theta"]))
+        assert_weights(
+            idata, name, scipy.stats.norm(draws["mu"][:, None], draws["tau"][:, None]).logpdf(catalog[name]["theta"])
+        )
 
 
 def test_a_result_too_large_for_memory_is_refused_at_once():

@@ -21,7 +21,11 @@ def test_values_and_their_errors_over_many_repeats(rng):
     table = pr.summary(*tilted([{"x": rng.normal(0, 1.3, 4000)} for _ in range(100)], 0.4))
     exact = stats.norm(0.4 * 1.3**2, 1.3)
     expected = {"sd": 1.3} | dict.fromkeys(("mean", "median", "mode"), exact.mean())
-    expected |= {f"{kind}_{end}": x for kind in ("eti", "hdi") for end, x in zip(("low", "high"), exact.interval(0.9), strict=True)}
+    expected |= {
+        f"{kind}_{end}": x
+        for kind in ("eti", "hdi")
+        for end, x in zip(("low", "high"), exact.interval(0.9), strict=True)
+    }
     for name, value in expected.items():
         error = np.sqrt(((table[name] - value) ** 2).mean())
         assert 0.6 < table[f"mcse_{name}"].mean() / error < 1.6, name
@@ -30,10 +34,14 @@ def test_values_and_their_errors_over_many_repeats(rng):
 
 def test_the_error_includes_the_hyper_draws():
     catalog = normal_catalog(size=4000)
-    tables = [pr.summary(pr.reweight(normal_draws(seed=seed), normal_model, catalog), catalog).loc["A"] for seed in range(40)]
+    tables = [
+        pr.summary(pr.reweight(normal_draws(seed=seed), normal_model, catalog), catalog).loc["A"] for seed in range(40)
+    ]
     from_draws = np.std([table["mean"].item() for table in tables])
     from_samples = group(pr.reweight(normal_draws(), normal_model, catalog), "reweighting")["sample_mcse"][0].item()
-    assert np.mean([table["mcse_mean"].item() for table in tables]) == pytest.approx(np.hypot(from_draws, from_samples), rel=0.2)
+    assert np.mean([table["mcse_mean"].item() for table in tables]) == pytest.approx(
+        np.hypot(from_draws, from_samples), rel=0.2
+    )
 
 
 def test_a_boundary(rng):
@@ -46,7 +54,9 @@ def test_two_modes(rng):
     idata, catalog = tilted([{"x": rng.normal(np.where(rng.random(20_000) < 0.6, -10, 10), 1)}])
     row, half = pr.summary(idata, catalog).iloc[0], np.array([1.744, 1.491])  # Equal density at all four ends.
     assert row["mode"] == pytest.approx(-10, abs=0.25) and row["hdi_intervals"] == 2
-    np.testing.assert_allclose(pr.hdi(idata, catalog, "x")["0"], np.array([[-10], [10]]) + half[:, None] * [-1, 1], atol=0.08)
+    np.testing.assert_allclose(
+        pr.hdi(idata, catalog, "x")["0"], np.array([[-10], [10]]) + half[:, None] * [-1, 1], atol=0.08
+    )
 
 
 def test_discrete_constant_vector_and_missing_columns(rng):

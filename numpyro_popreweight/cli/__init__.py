@@ -33,7 +33,9 @@ _analysis = _together(
     option("--model", required=True, help="file.py:name, module:name, gwtc3 or gwtc4."),
     option("--output", "-o", type=PATH, required=True, help="The netCDF file to write."),
     _force,
-    option("--prior", multiple=True, metavar="NAME=DIST", help="A default prior, as in 'theta=Normal(0, 50)'. Repeat it."),
+    option(
+        "--prior", multiple=True, metavar="NAME=DIST", help="A default prior, as in 'theta=Normal(0, 50)'. Repeat it."
+    ),
     option("--prior-column", metavar="NAME", help="A column that holds the default prior's density."),
     option("--log-prior-column", metavar="NAME", help="A column that holds its logarithm."),
     option("--log-prior-function", metavar="FILE.py:NAME", help="A function from a dict of columns to the log prior."),
@@ -45,10 +47,14 @@ _analysis = _together(
     option("--weights-column", metavar="NAME", help="A column of the samples' own weights."),
     option("--event-column", metavar="NAME", help="The column that names the events in a long table."),
     option("--rename", multiple=True, metavar="OLD=NEW", help="Rename a column. Repeat it."),
-    option("--parameter", multiple=True, metavar="NAME", help="An event parameter, if not every site named like a column."),
+    option(
+        "--parameter", multiple=True, metavar="NAME", help="An event parameter, if not every site named like a column."
+    ),
     option("--injections", type=PATH, help="Found injections, for selection effects."),
     option("--injections-total", type=float, help="The number generated, if the file does not say."),
-    option("--injections-prior-column", default="prior", metavar="NAME", help="Their draw density. The default is 'prior'."),
+    option(
+        "--injections-prior-column", default="prior", metavar="NAME", help="Their draw density. The default is 'prior'."
+    ),
     option("--selection", metavar="FILE.py:NAME", help="A function from the hyperparameters to log ξ, or 'none'."),
     _seed,
 )
@@ -78,7 +84,9 @@ def demo(**options: Any) -> None:
 @option("--column", multiple=True, metavar="NAME", help="Store only these columns, besides the parameters.")
 @option("--draws", type=click.IntRange(1), help="Use this many hyper draws of each chain, evenly spaced.")
 @option("--dtype", type=click.Choice(["float64", "float32"]), default="float64", show_default=True)
-@option("--on-empty", type=click.Choice(["raise", "nan"]), default="raise", help="For an event with no weight at a draw.")
+@option(
+    "--on-empty", type=click.Choice(["raise", "nan"]), default="raise", help="For an event with no weight at a draw."
+)
 @option("--scheduler", metavar="ADDRESS", help="A dask scheduler, whose workers share out the events.")
 def run(**options: Any) -> None:
     """Reweight the events by a population's fit.
@@ -135,6 +143,8 @@ def _carry_out(command: str, options: dict[str, Any]) -> None:
         ours = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
         theirs = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
         place = f" in {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
-        raise click.ClickException(f"{type(error).__name__}{place}: {error} (popreweight --debug shows more)") from error
+        raise click.ClickException(
+            f"{type(error).__name__}{place}: {error} (popreweight --debug shows more)"
+        ) from error
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -38,7 +38,9 @@ def load_object(spec: str) -> Any:
         return getattr(gw, f"{built_in}_population")
     source, _, name = spec.rpartition(":")
     if not source:
-        raise InputError(f"Cannot find {spec!r}. Write file.py:name or module:name, or a built-in model: {listing(_BUILT_IN)}.")
+        raise InputError(
+            f"Cannot find {spec!r}. Write file.py:name or module:name, or a built-in model: {listing(_BUILT_IN)}."
+        )
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"Cannot find {spec!r}: there is no file {source}.")
     sys.path.insert(0, str(Path(source).absolute().parent if source.endswith(".py") else Path.cwd()))
@@ -70,7 +72,9 @@ def open_catalog(source: dict[str, Any]) -> Catalog:
         others = [text for text in source["distance_prior"] if "=" not in text]
         if len(others) > 1 or (others and by_event):
             raise InputError("Give --distance-prior once, or as EVENT=KIND for each event that needs it.")
-        return gw.read_events(source["files"], label=label, distance_prior=others[0] if others else by_event, **_cosmology(source))
+        return gw.read_events(
+            source["files"], label=label, distance_prior=others[0] if others else by_event, **_cosmology(source)
+        )
     factors = {name: _distribution(text) for name, text in _pairs(source["prior"], "--prior").items()}
     return read_catalog(
         source["files"],
@@ -93,7 +97,9 @@ def open_selection(options: dict[str, Any], source: dict[str, Any]) -> Selection
     if source["gw"] or (_built_in(options["model"]) and not options["injections_total"]):
         return gw.read_injections(path, **_cosmology(source))
     rename = _pairs(source["rename"], "--rename")
-    return read_injections(path, total=options["injections_total"], prior=options["injections_prior_column"], rename=rename)
+    return read_injections(
+        path, total=options["injections_total"], prior=options["injections_prior_column"], rename=rename
+    )
 
 
 def _built_in(spec: str) -> str | None:
@@ -120,4 +126,6 @@ def _distribution(text: str) -> Any:
         family = getattr(dist, call.func.id)
         return family(*map(ast.literal_eval, call.args), **{k.arg: ast.literal_eval(k.value) for k in call.keywords})
     except (SyntaxError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"--prior takes 'flat' or a NumPyro distribution such as 'Normal(0, 50)', not {text!r}: {error}") from error
+        raise InputError(
+            f"--prior takes 'flat' or a NumPyro distribution such as 'Normal(0, 50)', not {text!r}: {error}"
+        ) from error

@@ -31,7 +31,9 @@ def run(**options: Any) -> None:
     if options["draws"]:
         kept = np.unique(np.linspace(0, posterior_of(idata).sizes["draw"] - 1, options["draws"]).round().astype(int))
         size = posterior_of(idata).sizes["draw"]
-        idata = container({n: x.isel(draw=kept) if x.sizes.get("draw") == size else x for n, x in groups_of(idata).items()}, idata)
+        idata = container(
+            {n: x.isel(draw=kept) if x.sizes.get("draw") == size else x for n, x in groups_of(idata).items()}, idata
+        )
     with _cluster(options["scheduler"]) as executor:
         result = pr.reweight(
             idata,
@@ -47,7 +49,9 @@ def run(**options: Any) -> None:
             columns=options["column"] or None,
         )
     _save_with_source(result, source, options["output"])
-    click.echo(f"Reweighted {len(catalog)} events into {options['output']}. Next: popreweight report {shlex.quote(str(options['output']))}")
+    click.echo(
+        f"Reweighted {len(catalog)} events into {options['output']}. Next: popreweight report {shlex.quote(str(options['output']))}"
+    )
 
 
 def fit(**options: Any) -> None:
@@ -113,10 +117,14 @@ def demo(output: Path, force: bool, seed: int) -> None:
     table, exact = pr.summary(idata, catalog).droplevel("parameter"), problem.exact().droplevel("parameter")
     stages = {"before": table[["original_mean", "original_sd"]], "after": table[["mean", "sd"]], "exact": exact}
     click.echo("Eight events from one normal population, each measured alone under a wide default prior.\n")
-    _show(pd.DataFrame({stage: [f"{m:.2f} ± {sd:.2f}" for m, sd in x.values] for stage, x in stages.items()}, table.index))
+    _show(
+        pd.DataFrame({stage: [f"{m:.2f} ± {sd:.2f}" for m, sd in x.values] for stage, x in stages.items()}, table.index)
+    )
 
     with replacing(files["events.csv"]) as temporary:
-        pd.concat({name: pd.DataFrame(x) for name, x in problem.events.items()}, names=["event"]).droplevel(1).to_csv(temporary)
+        pd.concat({name: pd.DataFrame(x) for name, x in problem.events.items()}, names=["event"]).droplevel(1).to_csv(
+            temporary
+        )
     _save_with_source(idata, _PLAIN_FILES | {"files": [str(files["events.csv"].absolute())]}, files["reweighted.nc"])
     figure = Figure((6, pr.plots.forest_height(len(catalog))), layout="constrained")
     pr.plots.forest(idata, catalog, ax=figure.add_subplot())

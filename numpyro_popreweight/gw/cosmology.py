@@ -32,7 +32,9 @@ class Cosmology:
 
     @cached_property
     def _comoving_distance(self) -> CubicSpline:
-        return CubicSpline(_GRID, cumulative_simpson(self._comoving_slope(_GRID), x=_GRID, initial=0), extrapolate=False)
+        return CubicSpline(
+            _GRID, cumulative_simpson(self._comoving_slope(_GRID), x=_GRID, initial=0), extrapolate=False
+        )
 
     @cached_property
     def redshift(self) -> CubicSpline:

@@ -71,7 +71,10 @@ class BrokenPowerLaw(Bounded):
     def _pieces(self) -> tuple[Array, Array, Array]:
         """Where the pieces meet, and the area under each."""
         knee = jnp.clip(self.knee, self.low, self.high)
-        below, above = power_integral(self.index_1, self.low / knee, 1), power_integral(self.index_2, 1, self.high / knee)
+        below, above = (
+            power_integral(self.index_1, self.low / knee, 1),
+            power_integral(self.index_2, 1, self.high / knee),
+        )
         return knee, knee * below, knee * above
 
     def _log_prob(self, value: Array) -> Array:

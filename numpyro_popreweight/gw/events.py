@@ -38,7 +38,11 @@ _ALIASES = {
     "tilt_2": "tilt2",
 }
 _NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases.split())}
-_DISTANCE_BY_CLASS = {"UniformSourceFrame": "source_frame", "UniformComovingVolume": "comoving_volume", "Uniform": "uniform"}
+_DISTANCE_BY_CLASS = {
+    "UniformSourceFrame": "source_frame",
+    "UniformComovingVolume": "comoving_volume",
+    "Uniform": "uniform",
+}
 # A release's file name outranks its stored prior, which was not updated when the samples were reweighted.
 _DISTANCE_BY_ENDING = {"_cosmo": "source_frame", "_comoving": "source_frame", "_nocosmo": "euclidean"}
 
@@ -83,8 +87,12 @@ def read_events(paths: Any, *, label: Any = None, distance_prior: Any = None, co
                         "for dL², or 'source_frame' for uniform in comoving volume and time; or a mapping by event."
                     )
                 distance = distance if np.ptp(table["redshift"]) or len(table["redshift"]) == 1 else None
-                prior = DefaultPrior(distance, _mass_prior(contents.priors), _spin_max(path, contents, table), cosmology)
-            yield replace(Event.describe(name, table, prior, None), load=unchanged(path, partial(_load, path, chosen, cosmology)))
+                prior = DefaultPrior(
+                    distance, _mass_prior(contents.priors), _spin_max(path, contents, table), cosmology
+                )
+            yield replace(
+                Event.describe(name, table, prior, None), load=unchanged(path, partial(_load, path, chosen, cosmology))
+            )
 
     catalog = Catalog._of(events())
     if isinstance(distance_prior, str) and not {None, distance_prior} & set(settled.values()):
@@ -105,7 +113,9 @@ def _read(path: Path, label: Any, cosmology: Cosmology) -> tuple[Contents, Table
         stored = {name: x for name, x in as_table(contents.samples).items() if is_numeric(x)}
         known = {_NAMES[name.casefold()]: x.astype(float) for name, x in stored.items() if name.casefold() in _NAMES}
         # Source-frame columns that are not computed again would belong to the file's cosmology.
-        others = {name: x for name, x in stored.items() if name.casefold() not in _NAMES and not name.endswith("_source")}
+        others = {
+            name: x for name, x in stored.items() if name.casefold() not in _NAMES and not name.endswith("_source")
+        }
         return contents, others | _in_source_frame(known, cosmology)
 
 
@@ -119,7 +129,9 @@ def _in_source_frame(known: Table, cosmology: Cosmology) -> Table:
             first = known["chirp_mass_detector"] * (1 + known["mass_ratio"]) ** 0.2 / known["mass_ratio"] ** 0.6
         else:
             first = known["mass_1_source"] * (1 + known["redshift"])
-        pair = next((frame for frame in ("detector", "source") if {f"mass_1_{frame}", f"mass_2_{frame}"} <= known.keys()), None)
+        pair = next(
+            (frame for frame in ("detector", "source") if {f"mass_1_{frame}", f"mass_2_{frame}"} <= known.keys()), None
+        )
         ratio = known[f"mass_2_{pair}"] / known[f"mass_1_{pair}"] if pair else known["mass_ratio"]
     except KeyError as error:
         raise InputError(f"it needs two masses and a distance, but has no {error}. It has {listing(known)}.") from error
@@ -149,7 +161,9 @@ def _stored_distance_prior(path: Path, contents: Contents) -> str | None:
 
 
 def _mass_prior(priors: Mapping[str, Any]) -> str | None:
-    kinds = {name: _described(priors, name)[0] for name in ("mass_1", "mass_2", "chirp_mass", "mass_ratio", "total_mass")}
+    kinds = {
+        name: _described(priors, name)[0] for name in ("mass_1", "mass_2", "chirp_mass", "mass_ratio", "total_mass")
+    }
     sampled = {name: kind for name, kind in kinds.items() if kind not in (None, "Constraint")}
     in_components = {"chirp_mass": "UniformInComponentsChirpMass", "mass_ratio": "UniformInComponentsMassRatio"}
     if sampled in ({}, {"mass_1": "Uniform", "mass_2": "Uniform"}, in_components):

@@ -54,7 +54,9 @@ def read_injections(
 
         def column(name: str) -> np.ndarray:
             if name not in stored:
-                raise InputError(f"it has no column {name!r}, so its layout is not a known one. It has {listing(stored)}.")
+                raise InputError(
+                    f"it has no column {name!r}, so its layout is not a known one. It has {listing(stored)}."
+                )
             return node[stored[name]][()]
 
         if node == file:
@@ -69,7 +71,9 @@ def read_injections(
             for name in {"weights", "mixture_weight"} & stored.keys() if use_weights else ():
                 table["weight"] = column(name)[found]
         weights = "weight" if "weight" in table else None
-        return Injections(completed(table, cosmology), total=float(total), prior=DrawDensity(cosmology), weights=weights)
+        return Injections(
+            completed(table, cosmology), total=float(total), prior=DrawDensity(cosmology), weights=weights
+        )
 
 
 def _found(column: Any, names: list[str], far_threshold: float, snr_threshold: float) -> np.ndarray:
@@ -80,7 +84,9 @@ def _found(column: Any, names: list[str], far_threshold: float, snr_threshold: f
         raise InputError(f"it has no false-alarm rates to tell which injections were found. It has {listing(names)}.")
     found = np.any(tests, axis=0)
     if "name" in names:
-        found = np.where(np.isin(column("name").astype("S"), [b"o1", b"o2"]), column("optimal_snr_net") > snr_threshold, found)
+        found = np.where(
+            np.isin(column("name").astype("S"), [b"o1", b"o2"]), column("optimal_snr_net") > snr_threshold, found
+        )
     if not found.any():
         raise InputError("no injection passes the thresholds. Loosen far_threshold or snr_threshold.")
     return found
@@ -92,7 +98,10 @@ def _converted(column: Any, names: set[str]) -> Table:
     table = {"mass_1": mass_1, "mass_ratio": column("mass2_source") / mass_1, "redshift": column("redshift")}
     for i in (1, 2):
         if f"spin{i}_magnitude" in names:
-            table[f"a_{i}"], table[f"cos_tilt_{i}"] = column(f"spin{i}_magnitude"), np.cos(column(f"spin{i}_polar_angle"))
+            table[f"a_{i}"], table[f"cos_tilt_{i}"] = (
+                column(f"spin{i}_magnitude"),
+                np.cos(column(f"spin{i}_polar_angle")),
+            )
         else:
             table[f"a_{i}"] = np.linalg.norm([column(f"spin{i}{axis}") for axis in "xyz"], axis=0)
             table[f"cos_tilt_{i}"] = column(f"spin{i}z") / table[f"a_{i}"]
@@ -103,4 +112,6 @@ def _converted(column: Any, names: set[str]) -> Table:
         density = np.exp(column(_POLAR)) * (2 * np.pi) ** 2
     else:
         density = np.exp(sum(column(f"lnpdraw_{name}") for name in _FACTORS))
-    return table | {"prior": density * mass_1 / np.sin(column("spin1_polar_angle")) / np.sin(column("spin2_polar_angle"))}
+    return table | {
+        "prior": density * mass_1 / np.sin(column("spin1_polar_angle")) / np.sin(column("spin2_polar_angle"))
+    }

@@ -88,13 +88,18 @@ class BrokenPowerLawTwoPeaks(_Tapered):
         self, alpha_1: Any, alpha_2: Any, break_mass: Any, mlow_1: Any, mmax: Any, lam_0: Any, lam_1: Any,
         mpp_1: Any, sigpp_1: Any, mpp_2: Any, sigpp_2: Any, delta_m_1: Any,
     ) -> None:  # fmt: skip
-        super().__init__(alpha_1, alpha_2, break_mass, mlow_1, mmax, lam_0, lam_1, mpp_1, sigpp_1, mpp_2, sigpp_2, delta_m_1)
+        super().__init__(
+            alpha_1, alpha_2, break_mass, mlow_1, mmax, lam_0, lam_1, mpp_1, sigpp_1, mpp_2, sigpp_2, delta_m_1
+        )
 
     def _components(self) -> list[tuple[Any, Bounded]]:
         return [
             (self.lam_0, BrokenPowerLaw(-self.alpha_1, -self.alpha_2, self.break_mass, self.low, self.high)),
             (self.lam_1, TruncatedNormal(self.mpp_1, self.sigpp_1, self.low, self.high)),
-            (jnp.maximum(1 - self.lam_0 - self.lam_1, 0), TruncatedNormal(self.mpp_2, self.sigpp_2, self.low, self.high)),
+            (
+                jnp.maximum(1 - self.lam_0 - self.lam_1, 0),
+                TruncatedNormal(self.mpp_2, self.sigpp_2, self.low, self.high),
+            ),
         ]
 
 

@@ -67,7 +67,9 @@ def to_popsummary(idata: Any, path: str | os.PathLike[str]) -> None:
     popsummary = require("popsummary", "gw")
     figures, draws = group(idata, FIGURES), group(idata, DRAWS)
     if not figures["in_fit"].all():
-        raise InputError("popsummary pairs all events with the same hyper draws, which new events are not. Leave them out.")
+        raise InputError(
+            "popsummary pairs all events with the same hyper draws, which new events are not. Leave them out."
+        )
     hyper_names, hyper = _matrix(flat_draws(posterior_of(idata)), 1)
     names, samples = _matrix(flat_draws(draws[[name for name, x in draws.items() if "event" in x.dims]]), 2)
     with replacing(path) as temporary:

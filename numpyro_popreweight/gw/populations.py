@@ -50,7 +50,9 @@ def gwtc4_population(*, z_max: float = 2.3, cosmology: Any = PLANCK15_GWPOPULATI
     lam_1 = sample("lam_1", Uniform(0, 1 - lam_0))
     peak_1 = sample("mpp_1", Uniform(5, 20)), sample("sigpp_1", Uniform(0.1, 10))
     peak_2 = sample("mpp_2", Uniform(25, 60)), sample("sigpp_2", Uniform(0.1, 10))
-    primary = BrokenPowerLawTwoPeaks(alpha_1, alpha_2, break_mass, mlow_1, mmax, lam_0, lam_1, *peak_1, *peak_2, delta_m_1)
+    primary = BrokenPowerLawTwoPeaks(
+        alpha_1, alpha_2, break_mass, mlow_1, mmax, lam_0, lam_1, *peak_1, *peak_2, delta_m_1
+    )
     mass_1 = sample("mass_1", primary)
     mlow_2, delta_m_2 = sample("mlow_2", Uniform(3, mlow_1)), sample("delta_m_2", Uniform(0, 10))
     sample("mass_ratio", MassRatio(sample("beta", Uniform(-2, 7)), mass_1, mlow_2, delta_m_2))

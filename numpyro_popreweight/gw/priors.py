@@ -87,7 +87,9 @@ class DefaultPrior(Prior):
     def _per_redshift(self, z: np.ndarray) -> np.ndarray:
         if self.distance in ("source_frame", "comoving_volume"):
             return self.cosmology.volume_per_redshift(z) / (1 + z) ** (self.distance == "source_frame")
-        return self.cosmology.distance_per_redshift(z) * self.cosmology.luminosity_distance(z) ** (2 * (self.distance == "euclidean"))
+        return self.cosmology.distance_per_redshift(z) * self.cosmology.luminosity_distance(z) ** (
+            2 * (self.distance == "euclidean")
+        )
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,12 @@ class DrawDensity(Prior):
         density = table["prior"].astype(float)
         if parameters:
             if not (_MASSES & set(parameters) and _DISTANCES & set(parameters)):
-                raise InputError("the detected fraction depends on both masses and the distance, so the population needs them.")
-            density *= 4 * _jacobian(table, parameters, self.cosmology) * _spin_density(_in_float64(table), parameters, 1)
+                raise InputError(
+                    "the detected fraction depends on both masses and the distance, so the population needs them."
+                )
+            density *= (
+                4 * _jacobian(table, parameters, self.cosmology) * _spin_density(_in_float64(table), parameters, 1)
+            )
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.log(density)
 

@@ -42,12 +42,18 @@ class _Redshift(Bounded):
 
     def _log_prob(self, value: Array) -> Array:
         z, weights = self._quadrature(0, self.high, 96)
-        return 2 * jnp.log(value) + self._log_shape(value) - jnp.log((weights * z**2 * jnp.exp(self._log_shape(z))).sum(0))
+        return (
+            2 * jnp.log(value) + self._log_shape(value) - jnp.log((weights * z**2 * jnp.exp(self._log_shape(z))).sum(0))
+        )
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         edges = np.expm1(np.linspace(0, np.log1p(self.high), _CELLS + 1))
-        z, widths = (x.reshape(-1, *[1] * len(self.batch_shape)) for x in ((edges[1:] + edges[:-1]) / 2, np.diff(edges)))
-        cdf = jnp.cumulative_sum(jnp.moveaxis(widths * z**2 * jnp.exp(self._log_shape(z)), 0, -1), axis=-1, include_initial=True)
+        z, widths = (
+            x.reshape(-1, *[1] * len(self.batch_shape)) for x in ((edges[1:] + edges[:-1]) / 2, np.diff(edges))
+        )
+        cdf = jnp.cumulative_sum(
+            jnp.moveaxis(widths * z**2 * jnp.exp(self._log_shape(z)), 0, -1), axis=-1, include_initial=True
+        )
         targets = jax.random.uniform(key, self.shape(sample_shape)) * cdf[..., -1]
         return jnp.vectorize(lambda target, cdf: jnp.interp(target, cdf, edges), signature="(),(n)->()")(targets, cdf)
 

@@ -58,7 +58,10 @@ class CosTilt(Bounded):
         """The log joint density of the tilts with each group: isotropic, then aligned."""
         isotropic, aligned = jnp.log1p(-self.xi_spin), jnp.log(self.xi_spin)
         for tilt in tilts:
-            isotropic, aligned = isotropic - np.log(2).item(), aligned + self._aligned()._log_prob(jnp.asarray(tilt, float))
+            isotropic, aligned = (
+                isotropic - np.log(2).item(),
+                aligned + self._aligned()._log_prob(jnp.asarray(tilt, float)),
+            )
         return isotropic, aligned
 
     def _log_prob(self, value: Array) -> Array:
@@ -89,7 +92,11 @@ class EffectiveSpins(Distribution):
     This is the textbook form. gwpopulation's has both widths divided by ``sqrt(1 + correlation)``.
     """
 
-    arg_constraints = {"loc": constraints.real_vector, "scale": positive, "correlation": constraints.open_interval(-1, 1)}
+    arg_constraints = {
+        "loc": constraints.real_vector,
+        "scale": positive,
+        "correlation": constraints.open_interval(-1, 1),
+    }
     support = constraints.independent(constraints.interval(np.array([-1, 0]), np.array([1, 1])), 1)
 
     def __init__(self, mu_chi_eff: Any, sigma_chi_eff: Any, mu_chi_p: Any, sigma_chi_p: Any, correlation: Any) -> None:

@@ -49,15 +49,22 @@ def read_catalog(
     read = partial(_read_events, label=label, rename=rename or {}, named=named)
     if event_column or (event_column is None and len(files) == 1):
         events = [event for name, path in files.items() for event in read(path, name, event_column, alone=True)]
-        return Catalog(dict(zip(distinct((name for name, _ in events), "event"), (x for _, x in events), strict=True)), **catalog_options)
+        return Catalog(
+            dict(zip(distinct((name for name, _ in events), "event"), (x for _, x in events), strict=True)),
+            **catalog_options,
+        )
 
     def load(path: Path, name: str) -> Table:
         events = read(path, name, event_column, alone=False)
         if len(events) > 1:
-            raise InputError(f"{path} holds {len(events)} events. To read several such files, pass event_column='event'.")
+            raise InputError(
+                f"{path} holds {len(events)} events. To read several such files, pass event_column='event'."
+            )
         return events[0][1]
 
-    return Catalog({name: unchanged(path, partial(load, path, name)) for name, path in files.items()}, **catalog_options)
+    return Catalog(
+        {name: unchanged(path, partial(load, path, name)) for name, path in files.items()}, **catalog_options
+    )
 
 
 def read_injections(
@@ -88,7 +95,11 @@ def _read_events(
             return _split_rows(table, column)
         if event_column:
             raise InputError(f"there is no column {event_column!r} to name the events. It has {listing(table)}.")
-        labels = [key for key, x in table.items() if x.dtype.kind in "OUS" and x.ndim == 1 and 1 < len(set(map(str, x))) <= len(x) / 2]
+        labels = [
+            key
+            for key, x in table.items()
+            if x.dtype.kind in "OUS" and x.ndim == 1 and 1 < len(set(map(str, x))) <= len(x) / 2
+        ]
         if alone and labels:
             raise InputError(
                 f"column {labels[0]!r} may name several events. If so, pass event_column={labels[0]!r} (--event-column); "
@@ -111,7 +122,10 @@ def _split_rows(table: Table, column: str) -> list[tuple[Any, Table]]:
         twins = names[pd.Index(names.astype(str)).str.casefold().duplicated(keep=False)]
         raise InputError(f"the events {listing(twins)} differ only in letter case. Spell each one way, or rename them.")
     groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return [(name, {key: x[rows] for key, x in table.items() if key != column}) for name, rows in zip(names, groups, strict=True)]
+    return [
+        (name, {key: x[rows] for key, x in table.items() if key != column})
+        for name, rows in zip(names, groups, strict=True)
+    ]
 
 
 def _renamed(table: Table, rename: Mapping[str, str], named: list[str]) -> Table:

@@ -43,7 +43,9 @@ def read_contents(path: Path, label: Label = None, label_column: str | None = No
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
             tree = json.load(file)
         if not isinstance(tree, dict):
-            raise InputError("a JSON file must be a bilby or PESummary result, or an object with a list for each column.")
+            raise InputError(
+                "a JSON file must be a bilby or PESummary result, or an object with a list for each column."
+            )
         return _from_tree(tree, label)
     if suffix in (".npz", ".npy"):
         arrays = np.load(path, allow_pickle=False)
@@ -108,7 +110,9 @@ def _choose(labels: list[str], wanted: Label) -> str:
 
 
 def _is_table(node: Any) -> bool:
-    return "parameter_names" in node if isinstance(node, Mapping) else bool(getattr(getattr(node, "dtype", 0), "names", 0))
+    return (
+        "parameter_names" in node if isinstance(node, Mapping) else bool(getattr(getattr(node, "dtype", 0), "names", 0))
+    )
 
 
 def _one_table(node: Any) -> Table:

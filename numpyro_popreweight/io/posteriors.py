@@ -38,7 +38,9 @@ def read_posterior(path: Any, *, label: Label = None) -> Any:
         raise InputError(f"The chains in {', '.join(map(str, files))} differ in length or in their columns.")
     draws = {name: np.stack([chain[name] for chain in chains]) for name in chains[0]}
     stats = {name: draws.pop(name) for name in list(draws) if name.endswith("__")}
-    return container({"posterior": dataset_of(draws), "sample_stats": dataset_of({n[:-2]: x for n, x in stats.items()})})
+    return container(
+        {"posterior": dataset_of(draws), "sample_stats": dataset_of({n[:-2]: x for n, x in stats.items()})}
+    )
 
 
 def _read_chains(path: Path, label: Label) -> list[Table]:
@@ -47,10 +49,18 @@ def _read_chains(path: Path, label: Label) -> list[Table]:
         table = {name: x for name, x in as_table(contents.samples).items() if is_numeric(x)}
         for name in table:
             if name.casefold() in _WEIGHT_COLUMNS and table[name].ndim == 1 and np.ptp(table[name]) > 0:
-                raise InputError(f"its draws have unequal weights, in column {name!r}. Resample them to equal weights first.")
+                raise InputError(
+                    f"its draws have unequal weights, in column {name!r}. Resample them to equal weights first."
+                )
         size = len(next(iter(table.values()), ()))
-        pinned = {n: x["kwargs"]["peak"] for n, x in contents.priors.items() if isinstance(x, dict) and "peak" in x.get("kwargs", ())}
-        fixed = {name: np.full(size, x) for name, x in {**contents.scalars, **pinned}.items() if isinstance(x, int | float)}
+        pinned = {
+            n: x["kwargs"]["peak"]
+            for n, x in contents.priors.items()
+            if isinstance(x, dict) and "peak" in x.get("kwargs", ())
+        }
+        fixed = {
+            name: np.full(size, x) for name, x in {**contents.scalars, **pinned}.items() if isinstance(x, int | float)
+        }
         warmup = _stan_warmup(contents.comments, size)
         table = _gather_arrays({name: x[warmup:] for name, x in (fixed | table).items() if name != "draw"})
     chain = table.pop("chain", np.zeros(size - warmup))
@@ -65,7 +75,9 @@ def _stan_warmup(comments: Sequence[str], rows: int) -> int:
     if settings.get("method", "sample") != "sample":
         raise InputError(f"it comes from Stan's {settings['method']!r} method, not from sampling.")
     saved = settings.get("save_warmup") in ("1", "true") and settings.get("algorithm") != "fixed_param"
-    warmup, draws = (math.ceil(int(settings.get(key, 0)) / int(settings.get("thin", 1))) for key in ("num_warmup", "num_samples"))
+    warmup, draws = (
+        math.ceil(int(settings.get(key, 0)) / int(settings.get("thin", 1))) for key in ("num_warmup", "num_samples")
+    )
     if rows < warmup * saved + draws:
         raise InputError(f"it is cut short: it has {rows} rows, and its header promises {warmup * saved + draws}.")
     return warmup * saved

@@ -34,7 +34,9 @@ def read_text(path: Path, label_column: str | None = None) -> Text:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
             lines = [line.rstrip("\n") for line in file if line.strip(' \t\n,;|"')]
     except UnicodeDecodeError as error:
-        raise InputError("it is not UTF-8 text. Save it as UTF-8, or give it the extension of its real format.") from error
+        raise InputError(
+            "it is not UTF-8 text. Save it as UTF-8, or give it the extension of its real format."
+        ) from error
     is_comment = [line.lstrip(' \t"').startswith(("#", "%")) for line in lines]
     plain = [i for i, comment in enumerate(is_comment) if not comment]
     found = next(filter(None, (_header(lines, plain, separator) for separator in _SEPARATORS)), None)
@@ -43,7 +45,9 @@ def read_text(path: Path, label_column: str | None = None) -> Text:
     separator, names, first = found
     rows = [lines[i] for i in plain if i >= first]
     if len(_split(rows[-1], separator)) < len([name for name in names if name]):
-        raise InputError(f"its last line, {rows[-1][:60]!r}, has too few values. The file is cut short, or has a footer.")
+        raise InputError(
+            f"its last line, {rows[-1][:60]!r}, has too few values. The file is cut short, or has a footer."
+        )
     distinct(filter(None, names), "column")
     labels = [i for i, name in enumerate(names) if name.casefold() == (label_column or "").casefold() != ""]
     try:
@@ -59,10 +63,14 @@ def read_text(path: Path, label_column: str | None = None) -> Text:
             low_memory=False,
         )
     except pd.errors.ParserError as error:
-        raise InputError(f"its rows do not all fit the header. Counting from the first row of data: {error}".strip()) from error
+        raise InputError(
+            f"its rows do not all fit the header. Counting from the first row of data: {error}".strip()
+        ) from error
     if not isinstance(frame.index, pd.RangeIndex):
         raise InputError(f"its first row has more values than the header has names ({len(names)}).")
-    table = {name: frame[i].to_numpy() if i in labels else _numbers(name, frame[i]) for i, name in enumerate(names) if name}
+    table = {
+        name: frame[i].to_numpy() if i in labels else _numbers(name, frame[i]) for i, name in enumerate(names) if name
+    }
     return Text(table, [line for line, comment in zip(lines, is_comment, strict=True) if comment])
 
 
@@ -96,7 +104,9 @@ def _header(lines: list[str], plain: list[int], separator: str) -> tuple[str, li
 def _decimal_mark(fields: list[str]) -> str:
     with_comma = list(filter(_COMMA_NUMBER.fullmatch, fields))
     if with_comma and all(map(_MAYBE_THOUSANDS.fullmatch, with_comma)):
-        raise InputError(f"the comma in {with_comma[0]!r} could mark decimals or thousands. Save it with decimal points only.")
+        raise InputError(
+            f"the comma in {with_comma[0]!r} could mark decimals or thousands. Save it with decimal points only."
+        )
     return "," if with_comma else "."
 
 
@@ -109,5 +119,7 @@ def _numbers(name: str, column: pd.Series) -> np.ndarray:
             if strays.empty:
                 return pd.to_numeric(column).to_numpy()
             row, value = min(strays.items(), key=lambda stray: bool(_NUMBER.fullmatch(stray[1])))
-            raise InputError(f"column {name!r} holds {value!r} in data row {row + 1}, which is not a plain number. Mend it.")
+            raise InputError(
+                f"column {name!r} holds {value!r} in data row {row + 1}, which is not a plain number. Mend it."
+            )
     return column.to_numpy()

@@ -27,7 +27,9 @@ class _Executable:
 
 
 @lru_cache(maxsize=64)
-def _executable(function: Callable[..., Any], settings: tuple[Any, ...], optimise: bool, signature: Hashable) -> _Executable:
+def _executable(
+    function: Callable[..., Any], settings: tuple[Any, ...], optimise: bool, signature: Hashable
+) -> _Executable:
     return _Executable(partial(function, **dict(settings)), optimise)
 
 
@@ -52,7 +54,9 @@ def compiler_options(optimise: bool = True) -> dict[str, Any]:
     return options | {"xla_backend_optimization_level": 2 * optimise} if jax.default_backend() == "cpu" else {}
 
 
-def for_each_row(outputs: tuple[Node, ...], kind: str, table: dict[str, np.ndarray], size: int) -> tuple[np.ndarray, ...]:
+def for_each_row(
+    outputs: tuple[Node, ...], kind: str, table: dict[str, np.ndarray], size: int
+) -> tuple[np.ndarray, ...]:
     """Compute nodes for ``size`` rows of one kind of input, in blocks of one length, so that it is compiled once."""
     if not outputs:
         return ()
@@ -60,7 +64,10 @@ def for_each_row(outputs: tuple[Node, ...], kind: str, table: dict[str, np.ndarr
     largest = max(math.prod(node.shape) for node in ancestry(outputs))
     length = max(1, min(_ROWS_PER_CALL, _NUMBERS_PER_CALL // largest))
     columns = {name: np.asarray(table[name], node.dtype) for name, node in placeholders(outputs, kind).items()}
-    blocks = ({name: padded(x[min(start, len(x) - 1) :], length) for name, x in columns.items()} for start in range(0, size, length))
+    blocks = (
+        {name: padded(x[min(start, len(x) - 1) :], length) for name, x in columns.items()}
+        for start in range(0, size, length)
+    )
     settings = {"outputs": outputs, "kind": kind, "length": length, "optimise": largest > _WORTH_OPTIMISING}
     parts = [run(_on_block, block, **settings) for block in blocks]
     return tuple(np.concatenate(part)[:size] for part in zip(*parts, strict=True))

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 
-
 Input = tuple[str, str]
 """An input's kind and name. The kinds are ``"sample"`` (a column), ``"hyper"`` and ``"event"`` (a covariate)."""
 
@@ -44,7 +43,9 @@ class Node:
         self.inputs: frozenset[Input] = frozenset([name] if name else []).union(*(x.inputs for x in operands))
         self.kinds = frozenset(kind for kind, _ in self.inputs)
         # A custom derivative is a new closure at each trace, and does not change the value.
-        settings = self.params["call_jaxpr"] if self.op.startswith("custom_") and "call_jaxpr" in self.params else params
+        settings = (
+            self.params["call_jaxpr"] if self.op.startswith("custom_") and "call_jaxpr" in self.params else params
+        )
         self.digest = _digest((self.shape, str(self.dtype), name, value, self.op, settings, self.operands, result))
 
     @property
@@ -152,8 +153,11 @@ def rewrite(outputs: Any, rule: Callable[[Node], Node]) -> Any:
 
 def replace(outputs: Any, replacements: Mapping[Node, Node]) -> Any:
     """Put other nodes in the place of some."""
-    return evaluate(outputs, {node: node for node in ancestry(outputs) if not node.primitive} | dict(replacements),
-                    lambda node, *operands: node.on(operands))
+    return evaluate(
+        outputs,
+        {node: node for node in ancestry(outputs) if not node.primitive} | dict(replacements),
+        lambda node, *operands: node.on(operands),
+    )
 
 
 def _constant(var: Any, value: Any) -> Node:

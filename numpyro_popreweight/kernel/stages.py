@@ -68,7 +68,9 @@ class Stages:
 def _needed_by(stage: list[Node], results: Iterable[Node]) -> list[Node]:
     """What a stage takes from earlier ones, including any results that it merely passes on."""
     own = set(stage)
-    return [node for node in dict.fromkeys([*(x for node in stage for x in node.operands), *results]) if node not in own]
+    return [
+        node for node in dict.fromkeys([*(x for node in stage for x in node.operands), *results]) if node not in own
+    ]
 
 
 def _is_per_draw(node: Node) -> bool:

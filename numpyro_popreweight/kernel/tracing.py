@@ -54,7 +54,9 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Any:
     return outputs
 
 
-def trace_per_sample(function: Callable[..., Any], sample: dict[str, Node], shared: dict[str, Node], *rest: Any) -> Node:
+def trace_per_sample(
+    function: Callable[..., Any], sample: dict[str, Node], shared: dict[str, Node], *rest: Any
+) -> Node:
     """The scalar ``function(sample | shared, *rest)``, whether it is written for one sample or for arrays of them."""
     block = {name: placeholder("sample", name, (_PROBE, *node.shape), node.dtype) for name, node in sample.items()}
     on_arrays = None

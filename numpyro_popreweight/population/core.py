@@ -12,8 +12,8 @@ import numpy as np
 from ..catalog import Catalog
 from ..errors import InputError, listing
 from ..events import Event, Form, Samples
-from ..kernel.compiled import run
 from ..kernel import graph
+from ..kernel.compiled import run
 from ..kernel.graph import Node, evaluate, placeholder, placeholders
 from ..kernel.stages import Stages
 
@@ -42,7 +42,9 @@ class Layout(NamedTuple):
         shared: dict[str, Any] = {}
         for name, value in (item for assumptions in self.assumptions for item in assumptions.items()):
             if name in inspect.signature(model).parameters and shared.setdefault(name, value) != value:
-                raise InputError(f"The events differ in their {name}: {shared[name]} and {value}. Read them all with one.")
+                raise InputError(
+                    f"The events differ in their {name}: {shared[name]} and {value}. Read them all with one."
+                )
         return shared
 
     def column(self, name: str) -> Node:
@@ -83,7 +85,11 @@ class Population:
         inputs = placeholders(self.log_density, "hyper")
         constants = {x: Node(x, value=fixed[name].astype(x.dtype)) for name, x in inputs.items() if name in fixed}
         # With none left there is nothing to gain, and each new value would be compiled anew.
-        return self if len(constants) == len(inputs) else replace(self, log_density=graph.replace(self.log_density, constants))
+        return (
+            self
+            if len(constants) == len(inputs)
+            else replace(self, log_density=graph.replace(self.log_density, constants))
+        )
 
     def samples(self, event: Event) -> Samples:
         """An event's columns and base weights, as this population needs them."""

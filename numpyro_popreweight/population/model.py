@@ -66,7 +66,9 @@ def read_model(
 
     position = placeholder("event", POSITION, (), int)
     rows = {whole[name]: (0, layout.column(name)) for name in axes}
-    own_terms = [_own_term(name, terms[site], axes[name], layout.size, position, rows) for name, site in carriers.items()]
+    own_terms = [
+        _own_term(name, terms[site], axes[name], layout.size, position, rows) for name, site in carriers.items()
+    ]
     log_density = apply(_total, own_terms)
     hyper = [site for name, site in sites.items() if name not in on_events]
     check_hyperparameters(hyper, [log_density, *derived.values()], terms, posterior, plates, layout)
@@ -79,7 +81,11 @@ def read_model(
             derived[name] = apply(partial(jnp.moveaxis, source=axis, destination=0), derived[name])
 
     def simulate(key: Any, hyper_draw: dict[str, Any]) -> dict[str, Any]:
-        given = {site.name: hyper_draw[site.name] for site in hyper if site.kind != "deterministic" and site.name in hyper_draw}
+        given = {
+            site.name: hyper_draw[site.name]
+            for site in hyper
+            if site.kind != "deterministic" and site.name in hyper_draw
+        }
 
         def run(key: Any, covariates: dict[str, Any]) -> dict[str, Any]:
             traced = run_model(handlers.seed(handlers.substitute(call, given), key), {}, covariates)
@@ -121,7 +127,11 @@ def _line_up(
     failures = []
     for as_joint in (False, True) if layout.covariates else (False,):
         try:
-            found = attempt(partial(call, **layout.covariates), {}) if as_joint else attempt(call, layout.covariate_inputs())
+            found = (
+                attempt(partial(call, **layout.covariates), {})
+                if as_joint
+                else attempt(call, layout.covariate_inputs())
+            )
         except (TypeError, ValueError, IndexError, AssertionError) as error:
             failures.append(error)
             continue

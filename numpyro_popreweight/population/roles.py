@@ -32,7 +32,9 @@ def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str
 
 def check_clashes(names: Collection[str], terms: Terms, sites: dict[str, Site], posterior: dict[str, Form]) -> None:
     """Refuse a one-event model's site that is named like a column but was fitted as a hyperparameter."""
-    parents = {parent for name in names if name in terms for parent in placeholders(terms[name], "sample") if parent != name}
+    parents = {
+        parent for name in names if name in terms for parent in placeholders(terms[name], "sample") if parent != name
+    }
     if clashes := [name for name in names if name in parents and _is_stored(sites[name], posterior)]:
         raise InputError(
             f"Site {listing(clashes)} is both a column of the catalog and a variable of the posterior. Say which sites "
@@ -60,7 +62,9 @@ def latent_behind(
         if len(found) == 1:
             return found[0]
     on_events = {"sample", "catalog"}
-    in_density = placeholders([term for x, term in terms.items() if sites[x].kind == "latent" and term[0].kinds & on_events], "hyper")
+    in_density = placeholders(
+        [term for x, term in terms.items() if sites[x].kind == "latent" and term[0].kinds & on_events], "hyper"
+    )
     accounted_for = all(site.name in in_density or _is_stored(site, posterior or {}) for site in latents)
     if nodes[name].kinds & on_events and accounted_for and not (asked or (joint and alike)):
         return None
@@ -72,7 +76,11 @@ def latent_behind(
 
 
 def check_other_sites(
-    sites: dict[str, Site], terms: Terms, carriers: Collection[str], on_events: Collection[str], plates: Collection[object]
+    sites: dict[str, Site],
+    terms: Terms,
+    carriers: Collection[str],
+    on_events: Collection[str],
+    plates: Collection[object],
 ) -> None:
     """Refuse any term, besides the parameters' own, that would change an event's posterior."""
     for name, (log_prob, _) in terms.items():
@@ -119,8 +127,12 @@ def check_hyperparameters(
         )
         if posterior is None:
             loose = parents.get(site.name) and site.name not in set(needed).union(*parents.values())
-            if site.kind == "latent" and (loose or site.dtype.kind != "f" or any(x in plates for x in site.plates.values())):
-                raise InputError(f"Site {site.name!r} is not a column, and cannot be fitted as a hyperparameter. {per_event}")
+            if site.kind == "latent" and (
+                loose or site.dtype.kind != "f" or any(x in plates for x in site.plates.values())
+            ):
+                raise InputError(
+                    f"Site {site.name!r} is not a column, and cannot be fitted as a hyperparameter. {per_event}"
+                )
         elif site.name not in posterior:
             raise InputError(
                 f"Site {site.name!r} is in neither the posterior nor the catalog. If it is a hyperparameter, the "

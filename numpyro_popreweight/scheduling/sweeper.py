@@ -30,7 +30,9 @@ class Weighed(NamedTuple):
 class Sweeper:
     """A population and its hyper draws, ready for events of the given lengths. Threads may share it."""
 
-    def __init__(self, stages: Stages, hyper: dict[str, np.ndarray], count: int, sizes: list[int], calls: int = 1) -> None:
+    def __init__(
+        self, stages: Stages, hyper: dict[str, np.ndarray], count: int, sizes: list[int], calls: int = 1
+    ) -> None:
         self.stages, self.count = stages, count
         self.hyper = {name: hyper[name] for name in stages.hyper}
         self._dtype = stages.log_density.dtype
@@ -81,7 +83,9 @@ class Sweeper:
         row, sums = (np.concatenate(parts)[seating.lane] for parts in zip(*by_lane, strict=True))
         total, squares, shift = sums.astype(float).T
         with np.errstate(divide="ignore", invalid="ignore"):
-            return Weighed(row[np.arange(self.count), seating.seat], np.log(total) + shift + offset, total**2 / squares, marginal)
+            return Weighed(
+                row[np.arange(self.count), seating.seat], np.log(total) + shift + offset, total**2 / squares, marginal
+            )
 
     def _call(
         self, rows: Rows, tiling: Tiling, source: np.ndarray, share: np.ndarray, uniforms: np.ndarray, hold: bool

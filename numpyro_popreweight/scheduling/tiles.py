@@ -39,7 +39,9 @@ def seat(draws: np.ndarray, seats_per_lane: int | None = None) -> Seating:
     """Give each entry a lane and a seat. Entries with the same number fill a lane before they start another."""
     distinct, group, counts = np.unique(draws, return_inverse=True, return_counts=True)
     # A seat costs a few per cent of a lane.
-    seats = seats_per_lane or min((2**n for n in range(7)), key=lambda seats: np.ceil(counts / seats).sum() * (1 + seats / 25))
+    seats = seats_per_lane or min(
+        (2**n for n in range(7)), key=lambda seats: np.ceil(counts / seats).sum() * (1 + seats / 25)
+    )
     rank = np.empty_like(group)
     rank[np.argsort(group, kind="stable")] = np.arange(len(draws)) - np.repeat(np.cumsum(counts) - counts, counts)
     lanes = -(-counts // seats)
@@ -58,7 +60,9 @@ def tilings(sizes: Sequence[int], lanes: int, term_bytes: int, calls: int = 1) -
             most = min(_MOST_LANES, _WEIGHTS_PER_CALL // capacity, _TERM_BYTES_PER_CALL // max(term_bytes, 1))
             per_call = min(_power_of_two(max(-(-lanes // calls), 16)), _power_of_two(most + 1) // 2 or 1)
             width = min(widest, per_call, _power_of_two(held // capacity + 1) // 2 or 1)
-            tiling = Tiling(capacity, min(capacity, step // width, 2**13), per_call, width, 8 if capacity <= 2**18 else 1)
+            tiling = Tiling(
+                capacity, min(capacity, step // width, 2**13), per_call, width, 8 if capacity <= 2**18 else 1
+            )
         chosen[capacity] = tiling
     return {size: chosen[_capacity(size)] for size in set(sizes)}
 

@@ -21,7 +21,12 @@ def cores() -> int:
 def progress_bar(progress: bool | None, total: float, description: str, **options: Any) -> tqdm:
     """A bar that shows always (True), never (False), or once the work proves long (None)."""
     return tqdm(
-        total=total, desc=description, disable=progress is False, delay=0 if progress else _PATIENCE, leave=False, **options
+        total=total,
+        desc=description,
+        disable=progress is False,
+        delay=0 if progress else _PATIENCE,
+        leave=False,
+        **options,
     )
 
 
