@@ -12,7 +12,22 @@ import xarray as xr
 
 DATA = Path(os.environ.get("POPREWEIGHT_DATA", Path(__file__).resolve().parents[2] / "shared/data"))
 COLUMNS = ["mass_1", "mass_ratio", "redshift", "a_1", "a_2", "cos_tilt_1", "cos_tilt_2"]
-NAMES = ["alpha", "beta", "mmin", "mmax", "delta_m", "lam", "mpp", "sigpp", "mu_chi", "sigma_chi", "amax", "xi_spin", "sigma_spin", "lamb"]
+NAMES = [
+    "alpha",
+    "beta",
+    "mmin",
+    "mmax",
+    "delta_m",
+    "lam",
+    "mpp",
+    "sigpp",
+    "mu_chi",
+    "sigma_chi",
+    "amax",
+    "xi_spin",
+    "sigma_spin",
+    "lamb",
+]
 
 
 def events(copies=1):

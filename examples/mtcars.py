@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from scipy import stats
@@ -20,7 +19,6 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="the folder that holds classic/mtcars.csv")
 parser.add_argument("--draws", type=int, default=200_000)
 options = parser.parse_args()
-numpyro.enable_x64()
 
 cars = pd.read_csv(options.data / "classic/mtcars.csv", index_col="name").assign(intercept=1.0)
 terms = ["intercept", "drat", "wt", "qsec"]
@@ -36,7 +34,8 @@ def gibbs_step(precision, key):
     return precision, jnp.append(beta, 1 / precision)
 
 
-_, chain = jax.lax.scan(gibbs_step, jnp.array(0.15), jax.random.split(jax.random.key(0), options.draws))
+with jax.enable_x64(True):
+    _, chain = jax.lax.scan(gibbs_step, jnp.array(0.15), jax.random.split(jax.random.key(0), options.draws))
 draws = pd.DataFrame(np.asarray(chain), columns=[*terms, "variance"])
 
 best, (squares,), *_ = np.linalg.lstsq(x, y)

@@ -10,6 +10,7 @@ import xarray as xr
 
 from .errors import InputError, listing
 from .events import Event, Form
+from .inference_data import is_fit
 from .priors import as_prior
 from .tables import Table, distinct, is_numeric, split_events
 
@@ -108,6 +109,11 @@ class Catalog:
         """The events' names, in order."""
         return list(self.events)
 
+    @property
+    def priors(self) -> str:
+        """The distinct default priors, in words."""
+        return "; ".join(dict.fromkeys(repr(event.prior) for event in self.events.values()))
+
     def __len__(self) -> int:
         return len(self.events)
 
@@ -127,7 +133,7 @@ class Catalog:
         lines = {
             "events": listing(self.events, 5),
             "columns": listing(self.forms),
-            "prior": "; ".join(dict.fromkeys(repr(event.prior) for event in self.events.values())),
+            "prior": self.priors,
             "weights": ", ".join({repr(event.weights) for event in self.events.values() if event.weights}),
             "covariates": ", ".join(map(repr, self.covariates)),
         }
@@ -154,6 +160,8 @@ def check_catalog(catalog: Any) -> None:
 def _named_sources(events: Any) -> list[tuple[Any, Any]]:
     if isinstance(events, xr.Dataset):
         return split_events(events)
+    if isinstance(events, Mapping) and is_fit(events) and "posterior" in events:
+        raise InputError("One fit is one event. Pass {name: fit}, or its posterior if that has an 'event' dimension.")
     if isinstance(events, Mapping):
         return list(events.items())
     if isinstance(events, pd.DataFrame):

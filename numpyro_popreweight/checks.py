@@ -113,8 +113,8 @@ def predict(
         return draws, {name: x[rows] for name, x in selection.event.table().items() if name in selection.event.forms}
     if population.simulate is None:
         raise InputError(
-            "A Density cannot be sampled, so pass Injections as selection=. If every event is detected, any points that "
-            "cover the population will do: Injections({'theta': grid}, total=len(grid), prior=FLAT)."
+            "A Density cannot be sampled, so pass Injections as selection=. If every event is detected, any points "
+            "that cover the population will do: Injections({'theta': grid}, total=len(grid), prior=FLAT)."
         )
     with precision("float64", forget=True):
         keys = jax.random.split(jax.random.key(rng.integers(2**63)), (len(draws), repeats))

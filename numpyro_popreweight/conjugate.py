@@ -23,7 +23,7 @@ Update = tuple[dist.Distribution, Array]
 
 
 class NormalGamma(dist.Distribution):
-    """The vector ``(mean, precision)``: precision ~ Gamma(concentration, rate), mean ~ N(loc, 1 / (count · precision))."""
+    """``(mean, precision)``, where precision ~ Gamma(concentration, rate), mean ~ N(loc, 1 / (count precision))."""
 
     arg_constraints = {"loc": constraints.real} | dict.fromkeys(
         ("count", "concentration", "rate"), constraints.positive

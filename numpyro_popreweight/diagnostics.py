@@ -62,7 +62,7 @@ def warn_if_unreliable(idata: Any) -> None:
 def resampling_concern(ess: float, k: float, count: int) -> str:
     """Why resampled hyper draws cannot be trusted, or nothing if they can."""
     if ess < min(MIN_ESS, count / 2) or not (k <= MAX_PARETO_K or ess > count / 2):
-        return f"the weights of the hyper draws have ESS {ess:.0f} (limit {MIN_ESS}) and Pareto k {k:.2f} (limit {MAX_PARETO_K})"
+        return f"the hyper draws have ESS {ess:.0f} (limit {MIN_ESS}) and Pareto k {k:.2f} (limit {MAX_PARETO_K})"
     return ""
 
 
@@ -102,6 +102,6 @@ def _judge(event: Any, count: int) -> tuple[str, str]:
         reason = f"at a tenth of the hyper draws its ESS is {event.low_ess:.1f} or less (limit {MIN_DRAW_ESS})"
         return reason, f"{more_samples(MIN_ESS / event.low_ess)}: the population is narrower than they resolve."
     if not (event.pareto_k <= MAX_PARETO_K or event.ess >= ESS_THAT_OUTWEIGHS_K):
-        reason = f"its weights have a heavy tail: Pareto k {event.pareto_k:.2f} (limit {MAX_PARETO_K}) at ESS {event.ess:.0f}"
+        reason = f"its weights have a heavy tail, with Pareto k {event.pareto_k:.2f} (limit {MAX_PARETO_K})"
         return reason, f"{more_samples(10 * _TARGET_ESS / event.ess)}, or better, {rerun}."
     return "", ""

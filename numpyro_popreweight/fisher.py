@@ -113,7 +113,7 @@ def _expectation_rule(fn: dist.Distribution) -> tuple[Array, Array]:
         raise InputError(f"jeffreys cannot integrate over a {type(fn).__name__}'s vectors. Write the prior by hand.")
     along = (-1, *[1] * len(fn.batch_shape))
     if fn.has_enumerate_support:
-        data, log_measure = fn.enumerate_support(), 0
+        data, log_measure = fn.enumerate_support(), jnp.zeros(())
     elif is_discrete(fn):
         # Every count near zero, then steps that grow with the count, out to 40 standard deviations.
         reach = jnp.log1p((fn.mean + 40 * jnp.sqrt(fn.variance)) / _COUNTS * 16)

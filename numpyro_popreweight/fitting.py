@@ -13,7 +13,7 @@ from .catalog import Catalog, check_catalog
 from .errors import InputError, about, listing, warn
 from .inference_data import SAMPLE_DIMS, container, convergence, dataset_of
 from .kernel.tracing import precision
-from .likelihood import Cuts, Likelihood, Terms
+from .likelihood import Cuts, Evaluation, Likelihood
 from .per_event import check_evidence
 from .randomness import seed_of, stream
 from .scheduling.sweeper import Sweeper
@@ -83,14 +83,14 @@ def fit(
         hyper, terms, stats = draws
         near_cut = float(np.mean(np.asarray(cuts.closeness(terms)) > 0.5))
 
-    by_event = {"dims": (*SAMPLE_DIMS, "event"), "event": catalog.names}
-    remembered = dataset_of({name: getattr(terms, name) for name in Terms._fields[:2]}, **by_event)
+    by_event: dict[str, Any] = {"dims": (*SAMPLE_DIMS, "event"), "event": catalog.names}
+    remembered = dataset_of({name: getattr(terms, name) for name in Evaluation._fields[:2]}, **by_event)
     remembered["log_selection"] = SAMPLE_DIMS, terms.log_selection
     remembered.attrs = {"version": version("numpyro-popreweight"), "seed": " ".join(map(str, seed))}
     remembered.attrs |= {"cuts": repr(cuts), "fraction_near_cut": near_cut}
     groups = {
         "posterior": dataset_of(hyper),
-        "sample_stats": dataset_of(stats | {name: getattr(terms, name) for name in Terms._fields[3:]}),
+        "sample_stats": dataset_of(stats | {name: getattr(terms, name) for name in Evaluation._fields[3:]}),
         "log_likelihood": dataset_of({"events": terms.log_evidence - terms.log_selection[..., None]}, **by_event),
         record.GROUP: remembered,
     }
@@ -104,17 +104,17 @@ def _sampling_concerns(groups: dict[str, xr.Dataset]) -> Iterator[str]:
     bad = figures[~((figures["r_hat"] < 1.05) & (figures["ess"] >= 100))]
     if len(bad):
         yield (
-            f"The chains did not converge for {listing(bad.index)}: R-hat reaches {bad['r_hat'].max():.2f} (limit 1.05) "
-            f"and the ESS falls to {bad['ess'].min():.0f} (limit 100). Raise num_warmup and num_samples."
+            f"The chains did not converge for {listing(bad.index)}: R-hat reaches {bad['r_hat'].max():.2f} "
+            f"(limit 1.05) and the ESS falls to {bad['ess'].min():.0f} (limit 100). Raise num_warmup and num_samples."
         )
     if (diverged := float(groups["sample_stats"]["diverging"].mean())) > 0.01:
         yield (
-            f"{diverged:.0%} of the transitions diverged, so the chains may have missed part of the posterior. The usual "
+            f"{diverged:.0%} of the transitions diverged, so the chains may miss part of the posterior. The usual "
             "causes are a cut, a hard edge or a NaN in the density; else try nuts_options={'target_accept_prob': 0.95}."
         )
 
 
-def _error_concerns(terms: Terms, catalog: Catalog, cuts: Cuts, near_cut: float) -> Iterator[str]:
+def _error_concerns(terms: Evaluation, catalog: Catalog, cuts: Cuts, near_cut: float) -> Iterator[str]:
     total = terms.log_likelihood_variance
     worst = total >= np.quantile(total, 0.9)
     shares = terms.log_evidence_variance[worst].mean(0)
@@ -128,7 +128,7 @@ def _error_concerns(terms: Terms, catalog: Catalog, cuts: Cuts, near_cut: float)
             f"that, usually narrower ones, are excluded because the samples cannot resolve them. {remedy}"
         )
     elif np.mean(total > 1) > 0.5:
-        yield f"The log-likelihood is noisy: its median Monte Carlo variance is {np.median(total):.1f} (limit 1). {remedy}"
+        yield f"The log-likelihood is noisy: its median variance is {np.median(total):.1f} (limit 1). {remedy}"
 
 
 def _no_start(likelihood: Likelihood, hyper: dict[str, np.ndarray]) -> InputError:

@@ -1,7 +1,7 @@
 """ArviZ's containers and routines. This is the one place that tells ArviZ 0.x from 1.x."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import arviz as az
 import numpy as np
@@ -30,7 +30,7 @@ def groups_of(source: Any) -> Groups:
         nodes = {name: node for name, node in source.subtree_with_keys if name != "."}
         return {name: node.to_dataset() for name, node in (nodes or {"posterior": source}).items()}
     if isinstance(source, _CONTAINERS):
-        return {name: source[name].copy(deep=False) for name in source.groups()}
+        return {name: cast(Any, source)[name].copy(deep=False) for name in source.groups()}
     if isinstance(source, MCMC):
         if source.last_state is None:
             raise InputError("This MCMC has no draws yet. Call its run method first.")
@@ -83,7 +83,8 @@ def container(groups: Groups, like: Any = None, attrs: Mapping[Any, Any] | None 
     groups = {name: dataset for name, dataset in groups.items() if dataset.variables or dataset.attrs}
     if _HAS_INFERENCE_DATA and not isinstance(like, xr.DataTree):
         return az.InferenceData(attrs=attrs, **groups)
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
+    root = like.to_dataset() if isinstance(like, xr.DataTree) and like.children else xr.Dataset(attrs=attrs)
+    return xr.DataTree.from_dict({"/": root, **groups})
 
 
 def dataset_of(arrays: Mapping[str, Any], dims: tuple[str, ...] = SAMPLE_DIMS, **coords: Any) -> xr.Dataset:

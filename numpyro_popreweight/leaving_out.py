@@ -55,7 +55,5 @@ def leave_out(idata: Any, events: Sequence[str], rng_key: Any = 0) -> Any:
     }
     ess, k = kish(weights), pareto_k(weights)
     if concern := resampling_concern(ess, k, len(weights)):
-        warn(
-            f"Leaving out {listing(names)} changes the population too much for resampling: {concern}. Refit without them."
-        )
+        warn(f"Leaving out {listing(names)} changes too much for resampling: {concern}. Refit without them.")
     return container({"posterior": resampled(posterior).assign_attrs(pareto_k=k, ess=ess), **kept}, like=idata)

@@ -46,19 +46,19 @@ class Cuts:
         if any(limit is not None and not limit > 0 for limit in vars(self).values()):
             raise InputError(f"Each cut must be positive or None: {self}.")
 
-    def closeness(self, terms: "Terms") -> Any:
+    def closeness(self, terms: "Evaluation") -> Any:
         """The largest ratio of a figure to its limit, taken so that above 1 is excluded."""
         variance = terms.log_likelihood_variance / (self.max_variance or np.inf)
         events = (self.min_event_ess or 0) / terms.min_event_ess
         injections = 0 if terms.injection_ess is None else (self.min_injection_ess or 0) / terms.injection_ess
         return jnp.maximum(jnp.maximum(variance, events), injections)
 
-    def log_penalty(self, terms: "Terms") -> Array:
+    def log_penalty(self, terms: "Evaluation") -> Array:
         """Zero up to 80% of a limit, and -15 at it."""
         return -300 * jnp.log(jnp.maximum(self.closeness(terms) / 0.8, 1)) ** 2
 
 
-class Terms(NamedTuple):
+class Evaluation(NamedTuple):
     """The likelihood's parts and errors at one hyper draw."""
 
     log_evidence: Any
@@ -104,7 +104,7 @@ class Likelihood:
             terms = run(sample_terms, columns, covariates, stages=population.stages)
             self.blocks = Blocks(terms, *jax.device_put((log_base, covariates, owner)))
 
-    def terms(self, blocks: Blocks, hyper: dict[str, Any]) -> Terms:
+    def terms(self, blocks: Blocks, hyper: dict[str, Any]) -> Evaluation:
         """Evaluate it. ``blocks`` is an argument so that compiled code need not embed the samples."""
         stages, size = self.population.stages, self._size
         used = {name: hyper[name] for name in stages.hyper}
@@ -119,7 +119,7 @@ class Likelihood:
         variance = variance[:size] * self._sampled
         least = jnp.where(self._sampled, ess[:size], jnp.inf).min()
         total = variance.sum() + expected**2 * selection_variance
-        return Terms(log_evidence[:size], variance, log_selection, least, injection_ess, total)
+        return Evaluation(log_evidence[:size], variance, log_selection, least, injection_ess, total)
 
     def model(self, blocks: Blocks) -> None:
         """The NumPyro model."""

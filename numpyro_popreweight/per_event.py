@@ -47,12 +47,12 @@ class Reweighter:
     portable_population: Portable
     hyper: dict[str, np.ndarray]
     count: int
-    sizes: list[int]
-    calls_per_event: int
     seed: tuple[int, ...]
     columns: list[str]
     allow_empty: bool
     log_selection: np.ndarray | None
+    sizes: list[int]
+    calls_per_event: int
 
     def __post_init__(self) -> None:
         self.population: Population = self.portable_population.value
@@ -65,10 +65,11 @@ class Reweighter:
         uniforms, hyper_draw = rng.random(self.count), np.arange(self.count)
         figures: dict[str, Any] = {"hyper_ess": self.count, "hyper_pareto_k": np.nan}
         weighed = self.sweeper.weigh(samples, covariates, uniforms, map_calls=map_calls)
+        # A new event need not have weight at every draw: resampling passes over the others.
+        resampled = not task.in_fit and bool(np.isfinite(weighed.log_evidence).any())
         with about(event.label):
-            may_be_empty = self.allow_empty or (not task.in_fit and np.isfinite(weighed.log_evidence).any())
-            check_evidence(self.sweeper, samples, covariates, weighed.log_evidence, may_be_empty)
-        if not task.in_fit and np.isfinite(weighed.log_evidence).any():
+            check_evidence(self.sweeper, samples, covariates, weighed.log_evidence, self.allow_empty or resampled)
+        if resampled:
             importance = normalised(weighed.log_evidence - self.log_selection)
             figures = {"hyper_ess": kish(importance), "hyper_pareto_k": pareto_k(importance)}
             hyper_draw = systematic(rng, importance)
@@ -124,7 +125,7 @@ def weigh_injections(
     sweeper = Sweeper(population.stages, hyper, count, [len(injections)], 2 * cores())
     with ThreadPoolExecutor(cores()) as threads, about(injections.event.label):
         weighed = sweeper.weigh(
-            samples, {}, rng and rng.random(count), map_calls=partial(in_order, threads, ahead=2 * cores())
+            samples, {}, rng.random(count) if rng else None, map_calls=partial(in_order, threads, ahead=2 * cores())
         )
         check_evidence(sweeper, samples, {}, weighed.log_evidence, may_be_empty=True)
         if (empty := weighed.log_evidence == -np.inf).any():
@@ -159,7 +160,7 @@ def check_evidence(
     rows = ~(log_density < np.inf) & (samples.own_weights > 0)
     sample = _values({name: x[rows.argmax()] for name, x in samples.columns.items()})
     advice = (
-        "A density can be infinite on a bound, as Beta is at 0 or 1, or overflow in a far tail, as TruncatedNormal does."
+        "A density can be infinite on a bound, like Beta at 0 or 1, or overflow in a far tail, like TruncatedNormal."
         if log_density[rows.argmax()] == np.inf
         else "Look for an invalid hyperparameter, such as a negative scale, or the log of a negative number."
     )

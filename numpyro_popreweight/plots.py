@@ -154,7 +154,7 @@ def population(
         ax.fill_between(grid, low, high, color=AFTER, alpha=0.25, lw=0)
         ax.plot(grid, median, color=AFTER, label=f"{'detected ' * bool(selection)}population ({prob:.0%} band)")
     # The events hang below the curve, each joined from where it was to where it went.
-    rug = {"transform": ax.get_xaxis_transform(), "alpha": float(np.clip(40 / len(after), 0.1, 1))}
+    rug: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "alpha": float(np.clip(40 / len(after), 0.1, 1))}
     ax.plot([before[:, 1], after[:, 1]], [0.02, 0.12], color=BEFORE, lw=0.5, **rug)
     for medians, height, colour, label in (
         (before, 0.02, BEFORE, "events before"),
@@ -174,7 +174,7 @@ def diagnostics(idata: Any, *, ax: Axes | None = None) -> Axes:
     ess, k = table["ess"].fillna(1), table["pareto_k"].fillna(2).clip(-1, 2)
     ax = ax or _new_figure(5.5, 3.8).add_subplot()
     for chosen, colour, marker, label in ((table["ok"], AFTER, "o", "ok"), (~table["ok"], ACCENT, "x", "flagged")):
-        ax.scatter(ess[chosen], k[chosen], 18, colour, marker, alpha=0.7, label=f"{label} ({chosen.sum()})")
+        ax.scatter(ess[chosen], k[chosen], 18, colour, marker=marker, alpha=0.7, label=f"{label} ({chosen.sum()})")
     for place, name in enumerate(ess[~table["ok"]].nsmallest(5).index.to_series().sort_values(key=lambda x: -k[x])):
         arrow = {"arrowstyle": "-", "color": BEFORE, "lw": 0.5}
         ax.annotate(
@@ -277,7 +277,11 @@ def _contours(ax: Axes, x: Quantity, y: Quantity, weights: np.ndarray, colour: s
     order = np.argsort(-height, axis=None)
     levels = height.flat[order.take(np.searchsorted(np.cumsum(mass.flat[order]), [0.9, 0.5]), mode="clip")]
     ax.contour(
-        *(np.linspace(*span, 64) for span in spans), height.T, np.unique(levels), colors=colour, linewidths=[0.8, 1.5]
+        *(np.linspace(low, high, 64) for low, high in spans),
+        height.T,
+        np.unique(levels),
+        colors=colour,
+        linewidths=[0.8, 1.5],
     )
 
 

@@ -10,7 +10,7 @@ from .errors import InputError, listing
 from .inference_data import SAMPLE_DIMS, Groups, by_event
 
 GROUP = "population_fit"
-_STANDARD_ERRORS = 4
+_STANDARD_ERRORS, _DRAWS_TO_MATCH = 4, 64
 _ROUNDING = 1e-3  # In log Z. It allows for a fit in float32.
 
 
@@ -48,7 +48,27 @@ class Record(NamedTuple):
             labels = list(names)
         return cls(dict(zip(labels, by_event(found), strict=True)), {}, None)
 
-    def disagrees(self, name: str, log_evidence: np.ndarray, variance: np.ndarray) -> bool:
+    def check(self, names: list[str], new: set[str], stats: dict[str, np.ndarray], original_ess: np.ndarray) -> None:
+        """Refuse results, by event and flat draw, that cannot have come from the fitted model, prior and events."""
+        absent, wrong = sorted(self.log_evidence.keys() - set(names)), []
+        for position, name in enumerate(names):
+            log_evidence, ess, draws = (stats[key][position] for key in ("log_evidence", "ess", "hyper_draw"))
+            if name not in new:
+                if self._disagrees(name, log_evidence, log_evidence_variance(ess.clip(1), original_ess[position])):
+                    wrong.append(name)
+            elif twin := self._twin_of(log_evidence[:_DRAWS_TO_MATCH], draws[:_DRAWS_TO_MATCH], absent):
+                raise InputError(
+                    f"Event {name!r} is not in the fit by name, but it has the same evidence as the fitted {twin!r}. "
+                    f"As a new event it would be counted twice. Name it {twin!r}."
+                )
+        if wrong:
+            raise InputError(
+                f"The log Z of {listing(wrong)} disagrees with the one that the fit recorded, beyond Monte Carlo "
+                "error. So the model, its arguments, the catalog or the default prior is not the one that was fitted. "
+                "Pass the same ones, or fit again."
+            )
+
+    def _disagrees(self, name: str, log_evidence: np.ndarray, variance: np.ndarray) -> bool:
         """Whether a recomputed log Z differs, beyond a constant, by more than the two estimates' errors allow."""
         recorded = self.log_evidence[name]
         if recorded.shape != log_evidence.shape or (np.isfinite(recorded) != np.isfinite(log_evidence)).all():
@@ -61,7 +81,7 @@ class Record(NamedTuple):
         residual -= np.average(residual, weights=precision)
         return bool(np.mean(residual**2 * precision) > _STANDARD_ERRORS**2)
 
-    def twin_of(self, log_evidence: np.ndarray, draws: np.ndarray, among: Sequence[str]) -> str | None:
+    def _twin_of(self, log_evidence: np.ndarray, draws: np.ndarray, among: Sequence[str]) -> str | None:
         """The fitted event, if any, that has this log Z at these draws, and so is the same event renamed."""
         if not np.isfinite(log_evidence).all() or np.ptp(log_evidence) < _ROUNDING:
             return None

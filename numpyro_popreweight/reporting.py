@@ -82,11 +82,11 @@ def _pictures(
         parameter, shift = events.loc[name, ["shifted", "shift"]]
         caption = f"One of the events that moved most: {parameter} shifted by {shift:+.2f} standard deviations."
         yield Picture(name, caption, _svg(5.5, 3.8, partial(plots.event, idata, catalog, name, parameter)))
-    for parameter in parameters if check else ():
+    if check is not None:
         caption = "Where the bands part, the population does not predict the catalog."
-        yield Picture(
-            f"Predictive check: {parameter}", caption, _svg(5.5, 3.8, partial(plots.predictive, check, parameter))
-        )
+        for parameter in parameters:
+            draw = partial(plots.predictive, check, parameter)
+            yield Picture(f"Predictive check: {parameter}", caption, _svg(5.5, 3.8, draw))
     for parameter in parameters:
         draw = partial(plots.forest, idata, catalog, parameter, prob=prob)
         yield Picture(f"All events: {parameter}", "", _svg(5.5, plots.forest_height(len(catalog)), draw))

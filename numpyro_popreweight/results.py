@@ -172,6 +172,6 @@ def _refuse_if_too_large(events: int, count: int, bytes_per_draw: int, rows: int
         raise InputError(
             f"The result would take {needed / 1e9:,.1f} GB ({events:,} events × {count:,} draws × {bytes_per_draw:,} "
             f"bytes, and 8 bytes a sample), but {available / 1e9:,.1f} GB of memory is free. Thin the posterior, as in "
-            f"idata.isel(draw=slice(None, None, {-(-2 * needed // available)})), keep fewer columns with columns=[...], "
+            f"idata.isel(draw=slice(None, None, {-(-2 * needed // available)})), keep fewer columns with columns=, "
             "or take the events in parts with catalog.select."
         )

@@ -1,8 +1,8 @@
 """`reweight`: each event's posterior given the fitted population."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from importlib.metadata import version
 from typing import Any, Literal
@@ -12,23 +12,22 @@ import xarray as xr
 
 from .catalog import Catalog, as_names, check_catalog
 from .diagnostics import warn_if_unreliable
+from .dispatch import reweight_each
 from .errors import InputError, listing
 from .events import Form
 from .inference_data import container, flat_draws, groups_of, posterior_of
 from .kernel.compiled import for_each_row
 from .kernel.graph import placeholder, placeholders
 from .kernel.tracing import precision, trace
-from .per_event import Reweighted, Reweighter, Task, weigh_injections
+from .per_event import Reweighter, Task, weigh_injections
 from .population import Density, Layout, Population, read_population
 from .population.core import POSITION
 from .randomness import seed_of
-from .record import Record, events_outside, log_evidence_variance
+from .record import Record, events_outside
 from .results import Collector
-from .scheduling.workers import Portable, cores, in_order, progress_bar
+from .scheduling.workers import Portable
 from .selection import Injections, Selection, check_selection, log_detected
 from .tables import Table, components
-
-_WEIGHTS_PER_BATCH = 2 * 10**7
 
 
 def reweight(
@@ -126,16 +125,12 @@ def reweight(
         record = Record.of_variable(groups, log_evidence, [name for name in catalog if name not in new])
 
     tasks = [Task(event, i, name not in new) for i, (name, event) in enumerate(catalog.events.items())]
-    sizes = [task.event.size for task in tasks]
-    # A few long events keep the cores busy only if each is shared out.
-    share_events = executor is None and len(tasks) < 4 * cores() and max(sizes) * count > _WEIGHTS_PER_BATCH
     used = {name: hyper[name] for name in population.stages.hyper}
-    settings = sizes, 4 * cores() if share_events else 1, seed, stored, on_empty == "nan", log_selection
-    reweighter = Portable(partial(Reweighter, portable, used, count, *settings))
-    for position, result in enumerate(_run(reweighter, tasks, count, executor, share_events, progress)):
+    prepare = partial(Reweighter, portable, used, count, seed, stored, on_empty == "nan", log_selection)
+    for position, result in enumerate(reweight_each(prepare, tasks, count, executor, progress)):
         collector.add(position, result)
     if record is not None:
-        _check_record(record, collector, catalog, new)
+        record.check(catalog.names, new, collector.stats, collector.figure("original_ess"))
 
     with precision(dtype):
         catalog_wide = _derive(population, collector, catalog, hyper, new)
@@ -145,7 +140,7 @@ def reweight(
         "version": version("numpyro-popreweight"),
         "seed": " ".join(map(str, seed)),
         "model": getattr(function, "__qualname__", type(function).__name__),
-        "prior": "; ".join(dict.fromkeys(repr(event.prior) for event in catalog.events.values())),
+        "prior": catalog.priors,
         "dtype": dtype,
         "derived": "\n".join(population.derived),
     }
@@ -212,77 +207,6 @@ def _log_selection(
             f"log ξ is {values[draw]} at hyper draw {draw}. The selection must cover every fitted population."
         )
     return values
-
-
-def _run(
-    reweighter: Portable,
-    tasks: list[Task],
-    count: int,
-    executor: Executor | None,
-    share_events: bool,
-    progress: bool | None,
-) -> Iterator[Reweighted]:
-    """Each event's result, in order."""
-    total = sum(task.event.size for task in tasks) * count
-    with (
-        ThreadPoolExecutor(cores()) as threads,
-        progress_bar(progress, total, "Reweighting", unit=" weights", unit_scale=True) as bar,
-    ):
-        if executor is None:
-            threads.submit(reweighter.value.sweeper.warm_up)
-        if share_events:
-            for task in tasks:
-                done = bar.n + task.event.size * count
-
-                def map_calls(call: Any, starts: range) -> Iterator[Any]:
-                    for swept in in_order(threads, call, starts, 2 * cores()):
-                        bar.update(min(task.event.size * count // len(starts), done - bar.n))  # noqa: B023
-                        yield swept
-
-                yield reweighter.value(task, map_calls)
-            return
-        batches = (
-            Portable(partial(list, batch)) for batch in _batches(tasks, min(_WEIGHTS_PER_BATCH, total // 8) // count)
-        )
-        for results in in_order(
-            executor or threads, partial(_run_batch, reweighter), batches, 512 if executor else 4 * cores()
-        ):
-            bar.update(sum(len(result.weights) for result in results) * count)
-            yield from results
-
-
-def _batches(tasks: list[Task], rows: int) -> Iterator[list[Task]]:
-    batch, size = [], 0
-    for task in tasks:
-        batch.append(task)
-        size += task.event.size
-        if size >= min(rows, 10**6) or task is tasks[-1]:
-            yield batch
-            batch, size = [], 0
-
-
-def _run_batch(reweighter: Portable, batch: Portable) -> list[Reweighted]:
-    return [reweighter.value(task) for task in batch.value]
-
-
-def _check_record(record: Record, collector: Collector, catalog: Catalog, new: set[str]) -> None:
-    absent, wrong = [name for name in record.log_evidence if name not in catalog], []
-    for position, (name, original_ess) in enumerate(zip(catalog, collector.figure("original_ess"), strict=True)):
-        log_evidence, ess, draws = (collector.stats[key][position] for key in ("log_evidence", "ess", "hyper_draw"))
-        if name not in new:
-            if record.disagrees(name, log_evidence, log_evidence_variance(ess.clip(1), original_ess)):
-                wrong.append(name)
-        elif twin := record.twin_of(log_evidence, draws, absent):
-            raise InputError(
-                f"Event {name!r} is not in the fit by name, but it has the same evidence as the fitted {twin!r}. "
-                f"As a new event it would be counted twice. Name it {twin!r}."
-            )
-    if wrong:
-        raise InputError(
-            f"The log Z of {listing(wrong)} disagrees with the one that the fit recorded, beyond Monte Carlo error. "
-            "So the model, its arguments, the catalog or the default prior is not the one that was fitted. "
-            "Pass the same ones, or fit again."
-        )
 
 
 def _derive(population: Population, collector: Collector, catalog: Catalog, hyper: Table, new: set[str]) -> Table:

@@ -1,11 +1,11 @@
 """Selection effects: the fraction ξ(Λ) of a population that would be detected."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .errors import InputError, listing
 from .events import Event
@@ -32,10 +32,10 @@ class Injections:
     def __init__(
         self, table: Any, *, total: float, prior: Any = None, log_prior: Any = None, weights: str | None = None
     ) -> None:
-        if not isinstance(total, numbers.Real) or not 0 < total < float("inf"):
+        if np.ndim(total) or not 0 < total < np.inf:
             raise InputError(f"total= must be the number of injections generated, not {total!r}.")
-        self.total = total
-        self.event = Event.describe("injections", table, as_prior(prior, log_prior), weights, float(total))
+        self.total: float = float(total)
+        self.event: Event = Event.describe("injections", table, as_prior(prior, log_prior), weights, float(total))
         if total < len(self):
             raise InputError(f"total={total} is below the {len(self)} found. It counts the missed injections too.")
 

@@ -94,7 +94,7 @@ def summary(
 
 
 def hdi(idata: Any, catalog: Catalog | None, name: str, prob: float = 0.9) -> dict[str, np.ndarray]:
-    """Each event's highest-density region for one parameter, as rows of (low, high): one for each mode that it takes in."""
+    """Each event's highest-density region for one parameter, as rows of (low, high): one for each separate mode."""
     _check_probability(prob)
     marginals = {quantity.event: quantity.marginal() for quantity in one_quantity(idata, catalog, name)}
     return {event: marginal.hdi(prob) if marginal else np.empty((0, 2)) for event, marginal in marginals.items()}
@@ -170,7 +170,7 @@ def _least_loss(marginal: Marginal, loss: Callable[[Any, Any], Any]) -> float:
         candidates = np.unique(candidates)
         best = int(np.argmin([risk(decision) for decision in candidates]))
         decision, neighbours = candidates[best], candidates.take([best - 1, best + 1], mode="clip")
-        candidates = np.append(np.linspace(*neighbours, 13), decision)
+        candidates = np.append(np.linspace(neighbours[0], neighbours[1], 13), decision)
     return float(decision)
 
 

@@ -37,7 +37,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from numpyro_popreweight.cli import main; main(['run', '-h'], standalone_mode=False); print(*sys.modules)"
+    script = "import sys; from numpyro_popreweight.cli import main;"
+    script += "main(['run', '-h'], standalone_mode=False); print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "--prior-column" in words and not {"numpy", "jax"} & set(words)
 

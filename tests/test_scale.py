@@ -60,9 +60,10 @@ def test_a_cluster_gives_the_local_draws_though_a_worker_dies(tmp_path, monkeypa
         np.savez("A", **events["A"])
         pd.DataFrame(normal_draws()).to_csv("fit.csv")
         (tmp_path / "m.py").write_text(
-            "import numpyro_popreweight as pr\nf = pr.Density(lambda e, h: -((e['theta'] - h['mu']) / h['tau']) ** 2 / 2)"
+            "import numpyro_popreweight as pr\nf = pr.Density(lambda e, h: -((e['theta']-h['mu'])/h['tau'])**2 / 2)"
         )
-        line = f"run A.npz --posterior fit.csv --model m.py:f --prior theta=Normal(0,9) -o out.nc --scheduler {cluster.scheduler_address}"
+        line = "run A.npz --posterior fit.csv --model m.py:f --prior theta=Normal(0,9) -o out.nc"
+        line += f" --scheduler {cluster.scheduler_address}"
         assert CliRunner().invoke(main, line.split()).exit_code == 0
         assert group(pr.load("out.nc")).equals(group(local).sel(event=["A"]))
 

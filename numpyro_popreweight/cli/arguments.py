@@ -107,7 +107,7 @@ def _built_in(spec: str) -> str | None:
     return name if name in _BUILT_IN else None
 
 
-def _cosmology(source: dict[str, Any]) -> dict[str, str]:
+def _cosmology(source: dict[str, Any]) -> dict[str, Any]:
     return {"cosmology": source["cosmology"]} if source["cosmology"] else {}
 
 

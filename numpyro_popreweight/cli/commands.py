@@ -49,9 +49,8 @@ def run(**options: Any) -> None:
             columns=options["column"] or None,
         )
     _save_with_source(result, source, options["output"])
-    click.echo(
-        f"Reweighted {len(catalog)} events into {options['output']}. Next: popreweight report {shlex.quote(str(options['output']))}"
-    )
+    output = shlex.quote(str(options["output"]))
+    click.echo(f"Reweighted {len(catalog)} events into {output}. Next: popreweight report {output}")
 
 
 def fit(**options: Any) -> None:

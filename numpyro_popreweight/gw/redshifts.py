@@ -71,7 +71,7 @@ class PowerLawRedshift(_Redshift):
 
 
 class MadauDickinsonRedshift(_Redshift):
-    """A rate ``ψ ∝ (1 + z)^gamma / [1 + ((1 + z) / (1 + z_peak))^kappa]``. Some papers call this kappa gamma + kappa."""
+    """A rate ``ψ ∝ (1 + z)^gamma / [1 + ((1 + z) / (1 + z_peak))^kappa]``. Some papers' κ is this less gamma."""
 
     arg_constraints = {"gamma": real, "kappa": real, "z_peak": positive}
 

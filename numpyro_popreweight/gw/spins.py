@@ -14,7 +14,7 @@ from .distributions import Bounded, TruncatedNormal, draw_by_rejection, gauss_le
 
 
 class BetaSpin(Bounded):
-    """A Beta distribution on ``[0, amax]``, by its mean and its **variance**, which gwpopulation calls ``sigma_chi``."""
+    """A Beta distribution on ``[0, amax]``, by its mean and its **variance**, gwpopulation's ``sigma_chi``."""
 
     arg_constraints = {"mu_chi": positive, "sigma_chi": positive, "high": positive}
     low = 0.0
@@ -113,8 +113,8 @@ class EffectiveSpins(Distribution):
     def log_prob(self, value: Any) -> Array:  # type: ignore[override]
         value, first = jnp.asarray(value, float), GaussianChiEff(self.loc[0], self.scale[0])
         low, high = jnp.clip(self.loc[0] + jnp.array([-8, 8]) * self.scale[0], -1, 1)
-        nodes, weights = gauss_legendre(96)
-        nodes = low + (high - low) * nodes
+        fractions, weights = gauss_legendre(96)
+        nodes = low + (high - low) * fractions
         log_norm = jax.nn.logsumexp(first.log_prob(nodes) + self._precession(nodes)[2], b=(high - low) * weights)
         mean, width, _ = self._precession(value[..., 0])
         log_prob = first.log_prob(value[..., 0]) + jax.scipy.stats.norm.logpdf(value[..., 1], mean, width)

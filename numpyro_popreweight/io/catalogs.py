@@ -70,7 +70,7 @@ def read_catalog(
 def read_injections(
     path: str | os.PathLike[str], *, total: float | None = None, rename: Mapping[str, str] | None = None, **options: Any
 ) -> Injections:
-    """Read one table of found injections. ``total`` may be stored in the file, and ``options`` are as in `Injections`."""
+    """Read one table of found injections. The file may hold ``total``. The ``options`` are those of `Injections`."""
     with reading(Path(path)):
         contents = read_contents(Path(path))
         total = contents.scalars.get("total") if total is None else total
@@ -102,8 +102,8 @@ def _read_events(
         ]
         if alone and labels:
             raise InputError(
-                f"column {labels[0]!r} may name several events. If so, pass event_column={labels[0]!r} (--event-column); "
-                "if the file is one event, pass event_column=False (--event-column '')."
+                f"column {labels[0]!r} may name several events. If so, pass event_column={labels[0]!r} "
+                "(--event-column); if the file is one event, pass event_column=False (--event-column '')."
             )
     return [(name, table)]
 

@@ -16,7 +16,7 @@ _VERSION_ATTRIBUTE = "popreweight_format"
 
 
 def save(idata: Any, path: str | os.PathLike[str]) -> None:
-    """Write all groups to a netCDF file, which ArviZ also opens. An existing file is replaced only once that succeeds."""
+    """Write all groups to a netCDF file, which ArviZ also opens. An old file is replaced only on success."""
     groups = {name: _savable(dataset) for name, dataset in groups_of(idata).items()}
     root = xr.Dataset(attrs={**getattr(idata, "attrs", {}), _VERSION_ATTRIBUTE: FORMAT_VERSION})
     with replacing(path) as temporary:

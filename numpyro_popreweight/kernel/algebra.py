@@ -83,7 +83,7 @@ def split_logs(log_density: Node) -> tuple[Node, Node]:
 
 
 def exp(x: Array) -> Array:
-    """``jnp.exp`` to two units in the last place, in a shorter chain of dependent steps, which is what limits the loop."""
+    """``jnp.exp`` to rounding error, in a shorter chain of dependent steps, which is what limits the loop."""
     if x.dtype != np.float64:
         return jnp.exp(x)
     bounded = jnp.where(x > 710, 710, x)

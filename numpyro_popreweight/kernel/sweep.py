@@ -112,7 +112,7 @@ def sweep(rows: Rows, lanes: Lanes, *, stages: Stages, tiling: Tiling, rescale: 
             lax.rem(tile, np.int32(tiling.batches)) * chunks,
         )
         row = _inverse_cdf(buffer, running[:, 0], uniforms * sums[0, :, None])
-        by_lane = _set(swept[:2], tile, (row, jnp.stack([*sums, shift], 1)))
+        by_lane: tuple[Array, Array] = _set(swept[:2], tile, (row, jnp.stack([*sums, shift], 1)))
         return buffer, running, Swept(*by_lane, lax.fori_loop(0, rows.num_chunks, add_chunk, swept.marginal))
 
     # The sums of the weights and of their squares before each chunk. No target reaches a chunk that is not visited.
@@ -121,7 +121,9 @@ def sweep(rows: Rows, lanes: Lanes, *, stages: Stages, tiling: Tiling, rescale: 
         jnp.zeros(by_tile[2].shape, jnp.int32), zeros((tiles, width, 3)), zeros((tiling.batches * chunks, tiling.chunk))
     )
     *_, swept = lax.fori_loop(0, lanes.num_tiles, visit_tile, (zeros((chunks, width, tiling.chunk)), running, empty))
-    return Swept(*(lax.collapse(x, 0, 2) for x in swept[:2]), swept.marginal.reshape(tiling.batches, -1))
+    return Swept(
+        lax.collapse(swept.row, 0, 2), lax.collapse(swept.sums, 0, 2), swept.marginal.reshape(tiling.batches, -1)
+    )
 
 
 def in_range(swept: Swept) -> np.ndarray:

@@ -55,13 +55,10 @@ def read_model(
     if not carriers:
         raise InputError(f"No sample site is an event parameter. The catalog's columns are {listing(layout.forms)}.")
 
-    on_events = {
-        name
-        for name in sites
-        if name in carriers.values() or (terms[name][0] if name in terms else nodes[name]).kinds & {"sample", "catalog"}
-    }
+    on_events = set(carriers.values())
+    on_events |= {name for name in sites if (terms[name][0] if name in terms else nodes[name]).kinds - {"hyper"}}
     derived = {name: nodes[name] for name in sites if name in on_events - {*axes, *terms}}
-    plates = {sites[site].plates.get(axes[name]) for name, site in carriers.items()} - {None}  # type: ignore[arg-type]
+    plates = {plate for name in carriers for axis, plate in sites[carriers[name]].plates.items() if axis == axes[name]}
     check_other_sites(sites, terms, set(carriers.values()), on_events, plates)
 
     position = placeholder("event", POSITION, (), int)
@@ -74,37 +71,41 @@ def read_model(
     check_hyperparameters(hyper, [log_density, *derived.values()], terms, posterior, plates, layout)
 
     wide = frozenset(name for name, node in derived.items() if joint and layout.size not in node.shape)
-    if joint:
-        like = {sites[name].shape: axis for name, axis in axes.items()}
-        for name in derived.keys() - wide:
-            axis = like.get(derived[name].shape, derived[name].shape.index(layout.size))
-            derived[name] = apply(partial(jnp.moveaxis, source=axis, destination=0), derived[name])
-
-    def simulate(key: Any, hyper_draw: dict[str, Any]) -> dict[str, Any]:
-        given = {
-            site.name: hyper_draw[site.name]
-            for site in hyper
-            if site.kind != "deterministic" and site.name in hyper_draw
-        }
-
-        def run(key: Any, covariates: dict[str, Any]) -> dict[str, Any]:
-            traced = run_model(handlers.seed(handlers.substitute(call, given), key), {}, covariates)
-            return {name: jnp.moveaxis(traced[name]["value"][None], (axes[name] or 0) + joint, 0) for name in axes}
-
-        by_event = {name: layout.covariates[name].copy() for name in covariates}
-        drawn = run(key, {}) if joint else jax.vmap(run)(jax.random.split(key, layout.size), by_event)
-        return {name: x.reshape(layout.size, *layout.forms[name].shape) for name, x in drawn.items()}
-
+    known_axes = {sites[name].shape: axis for name, axis in axes.items() if axis is not None}
+    for name in derived.keys() - wide if joint else ():
+        axis = known_axes.get(derived[name].shape, derived[name].shape.index(layout.size))
+        derived[name] = apply(partial(jnp.moveaxis, source=axis, destination=0), derived[name])
+    by_event = {name: layout.covariates[name] for name in covariates}
     return Population(
-        tuple(name for name in axes),
-        log_density,
-        without_sites(partial(call, **{name: layout.covariates[name][0] for name in covariates}), on_events),
-        derived,
-        joint,
-        wide,
-        frozenset(name for name in axes if sites[name].dtype.kind != "f"),
-        simulate,
+        parameters=tuple(axes),
+        log_density=log_density,
+        hyperprior=without_sites(partial(call, **{name: x[0] for name, x in by_event.items()}), on_events),
+        derived=derived,
+        joint=joint,
+        catalog_wide=wide,
+        discrete=frozenset(name for name in axes if sites[name].dtype.kind != "f"),
+        simulate=partial(_simulate, call, by_event, [x.name for x in hyper if x.kind != "deterministic"], axes, layout),
     )
+
+
+def _simulate(
+    call: Callable[..., Any],
+    covariates: dict[str, Any],
+    hyper_names: list[str],
+    axes: dict[str, int | None],
+    layout: Layout,
+    key: jax.Array,
+    hyper: dict[str, Any],
+) -> dict[str, Any]:
+    given = handlers.substitute(call, {name: hyper[name] for name in hyper_names if name in hyper})
+
+    def run(key: jax.Array, covariates: dict[str, Any]) -> dict[str, Any]:
+        traced = run_model(handlers.seed(given, key), {}, covariates)
+        return {name: jnp.moveaxis(jnp.atleast_1d(traced[name]["value"]), axis or 0, 0) for name, axis in axes.items()}
+
+    of_one_event = None in axes.values()
+    drawn = jax.vmap(run)(jax.random.split(key, layout.size), covariates) if of_one_event else run(key, {})
+    return {name: x.reshape(layout.size, *layout.forms[name].shape) for name, x in drawn.items()}
 
 
 def _line_up(
@@ -125,25 +126,22 @@ def _line_up(
         return call, covariates, sites, axes
 
     failures = []
-    for as_joint in (False, True) if layout.covariates else (False,):
+    attempts = [(call, layout.covariate_inputs()), (partial(call, **layout.covariates), {})]
+    for as_joint, arguments in enumerate(attempts if layout.covariates else attempts[:1]):
         try:
-            found = (
-                attempt(partial(call, **layout.covariates), {})
-                if as_joint
-                else attempt(call, layout.covariate_inputs())
-            )
+            found = attempt(*arguments)
         except (TypeError, ValueError, IndexError, AssertionError) as error:
             failures.append(error)
             continue
         if not layout.covariates or as_joint == (None not in found[-1].values()) or layout.size == 1:
             return found
-    error = next((error for error in failures if isinstance(error, InputError)), failures[0] if failures else None)
-    if error is None or (type(error) is TypeError and "argument" in str(error)):
+    failure = min(failures, key=lambda error: not isinstance(error, InputError), default=None)
+    if failure is None or (type(failure) is TypeError and "argument" in str(failure)):
         raise InputError(
             f"The model could not be called with model_args, model_kwargs and, as keyword arguments, the covariates "
-            f"({listing(layout.covariates)}): {error}. A function of (event, hyper) goes inside Density(...)."
-        ) from error
-    raise error
+            f"({listing(layout.covariates)}): {failure}. A function of (event, hyper) goes inside Density(...)."
+        ) from failure
+    raise failure
 
 
 def _all_events(name: str, layout: Layout) -> Node:

@@ -8,7 +8,7 @@ from ..kernel.graph import Node, placeholders
 from .core import Layout
 from .sites import Site
 
-Terms = dict[str, tuple[Node, Node]]
+SiteTerms = dict[str, tuple[Node, Node]]
 
 
 def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str] | None) -> list[str]:
@@ -22,15 +22,15 @@ def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str
     if not names:
         raise InputError(
             f"No latent site of the model ({listing(eligible)}) is named like a column of the catalog "
-            f"({listing(layout.forms)}). Rename one side. If the model uses numpyro.factor, pass its density as a Density."
-            + case_hint(eligible, layout.forms)
+            f"({listing(layout.forms)}). Rename one side. If the model uses numpyro.factor, pass its density "
+            "as a Density." + case_hint(eligible, layout.forms)
         )
     # A column of the same name belongs to another fit's parametrisation.
     computed = [name for name in names if sites[name].kind == "deterministic"]
     return [name for name in names if _reparametrises(name) not in computed]
 
 
-def check_clashes(names: Collection[str], terms: Terms, sites: dict[str, Site], posterior: dict[str, Form]) -> None:
+def check_clashes(names: Collection[str], terms: SiteTerms, sites: dict[str, Site], posterior: dict[str, Form]) -> None:
     """Refuse a one-event model's site that is named like a column but was fitted as a hyperparameter."""
     parents = {
         parent for name in names if name in terms for parent in placeholders(terms[name], "sample") if parent != name
@@ -45,7 +45,7 @@ def check_clashes(names: Collection[str], terms: Terms, sites: dict[str, Site], 
 def latent_behind(
     name: str,
     nodes: dict[str, Node],
-    terms: Terms,
+    terms: SiteTerms,
     sites: dict[str, Site],
     posterior: dict[str, Form] | None,
     joint: bool,
@@ -77,7 +77,7 @@ def latent_behind(
 
 def check_other_sites(
     sites: dict[str, Site],
-    terms: Terms,
+    terms: SiteTerms,
     carriers: Collection[str],
     on_events: Collection[str],
     plates: Collection[object],
@@ -91,12 +91,12 @@ def check_other_sites(
             continue
         if site.kind == "factor" and name in on_events:
             raise InputError(
-                f"The factor {name!r} depends on an event parameter, so it could be population or data. If it is "
+                f"The factor {name!r} differs between events, so it could be population or data. If it is "
                 "population, move it into the site's distribution or a Density. If it is data, use obs= or remove it."
             )
         if site.kind == "latent" and name in on_events:
             raise InputError(
-                f"The latent site {name!r} depends on an event parameter but is not one. Add it to the catalog as a "
+                f"The latent site {name!r} differs between events but is not a parameter. Add it to the catalog as a "
                 "column, or remove it. If it is data, pass its values through model_args or model_kwargs."
             )
         if site.kind == "observed" and hyper and (name in on_events or any(x in plates for x in site.plates.values())):
@@ -110,7 +110,7 @@ def check_other_sites(
 def check_hyperparameters(
     hyper: list[Site],
     outputs: list[Node],
-    terms: Terms,
+    terms: SiteTerms,
     posterior: dict[str, Form] | None,
     plates: Collection[object],
     layout: Layout,
