@@ -106,7 +106,7 @@ def flag_rates(toys, sizes, seeds):
 def draw_calibration(path):
     figure = Figure((12, 4.6), layout="constrained")
     for toy, axes in zip(TOYS, figure.subplots(2, len(TOYS), sharex=True, sharey=True).T, strict=True):
-        found, gaps = calibrate(toy, worlds=1500, num_samples=256, num_draws=300)
+        found, gaps = calibrate(toy, worlds=1000, num_samples=256, num_draws=100)
         print(toy.__name__, {analysis: f"{p_value(ranks, gaps):.2g}" for analysis, ranks in found.items()}, flush=True)
         for (analysis, ranks), colour in zip(found.items(), ("#0072b2", "#d55e00", "#009e73"), strict=False):
             for ax, values in zip(axes, (ranks, np.where(gaps > 0, ranks, 1 - ranks)), strict=True):

@@ -239,7 +239,9 @@ def _finish(ax: Axes, label: str) -> Axes:
 
 
 def _legend_above(ax: Axes) -> None:
-    ax.legend(frameon=False, fontsize="small", ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    legend = ax.legend(frameon=False, fontsize="small", ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    for line in legend.get_lines():  # With many events, the marks themselves are too faint for a key.
+        line.set(alpha=1, markersize=4)
 
 
 def _before_and_after(ax: Axes, quantity: Quantity) -> None:

@@ -32,10 +32,10 @@ class Injections:
     def __init__(
         self, table: Any, *, total: float, prior: Any = None, log_prior: Any = None, weights: str | None = None
     ) -> None:
-        if np.ndim(total) or not 0 < total < np.inf:
+        if np.size(total) != 1 or np.asarray(total).dtype.kind not in "iuf" or not 0 < total < np.inf:
             raise InputError(f"total= must be the number of injections generated, not {total!r}.")
-        self.total: float = float(total)
-        self.event: Event = Event.describe("injections", table, as_prior(prior, log_prior), weights, float(total))
+        self.total: float = float(np.ravel(total)[0])
+        self.event: Event = Event.describe("injections", table, as_prior(prior, log_prior), weights, self.total)
         if total < len(self):
             raise InputError(f"total={total} is below the {len(self)} found. It counts the missed injections too.")
 

@@ -121,6 +121,10 @@ def _split_rows(table: Table, column: str) -> list[tuple[Any, Table]]:
     if len({str(name).casefold() for name in names}) < len(names):
         twins = names[pd.Index(names.astype(str)).str.casefold().duplicated(keep=False)]
         raise InputError(f"the events {listing(twins)} differ only in letter case. Spell each one way, or rename them.")
+    if str(names[-1]).casefold() in ("total", "sum", "mean", "average") and np.sum(codes == codes[-1]) == 1:
+        raise InputError(
+            f"its last row, {names[-1]!r}, looks like a spreadsheet's summary and not an event. Delete it."
+        )
     groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     return [
         (name, {key: x[rows] for key, x in table.items() if key != column})

@@ -17,6 +17,8 @@ _SEPARATORS = ("\t", ";", "|", ",", " ", "\x1f")  # The last never occurs: it st
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eEdD][-+]?\d+)?")
 _COMMA_NUMBER = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MAYBE_A_VALUE = re.compile(r'"?#\w')  # Such as #N/A, or an event called #1.
+_UNIT = re.compile(r"[\[(].*[\])]|-")
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "-nan", "NULL", "null", "None"]
 _LINES_INSPECTED = 60
 
@@ -44,6 +46,11 @@ def read_text(path: Path, label_column: str | None = None) -> Text:
         raise InputError("it has no header with rows of numbers under it. The header needs one name for each column.")
     separator, names, first = found
     rows = [lines[i] for i in plain if i >= first]
+    for line in (lines[i] for i in range(first, len(lines)) if is_comment[i]):
+        if _MAYBE_A_VALUE.match(line) and len(_split(line, separator)) == len(names):
+            raise InputError(
+                f"the line {line[:60]!r} could be a comment or a row. Mend it, or put a space after the #."
+            )
     if len(_split(rows[-1], separator)) < len([name for name in names if name]):
         raise InputError(
             f"its last line, {rows[-1][:60]!r}, has too few values. The file is cut short, or has a footer."
@@ -93,6 +100,8 @@ def _header(lines: list[str], plain: list[int], separator: str) -> tuple[str, li
         above = max((i for i in plain[:_LINES_INSPECTED] if i < first), default=-1)
         for i in (*[above] * (above >= 0), *range(first - 1, above, -1)) if len(pattern) == len(usual) else ():
             names = _split(lines[i].lstrip("#% "), separator)
+            if i and any(map(_UNIT.fullmatch, names)):  # A row of units, under the names.
+                names = _split(lines[i - 1].lstrip("#% "), separator)
             names += [""] * (ends_in_separator and len(names) < len(usual))
             if len(names) >= len(usual) and not any(names[len(usual) :]) and not any(map(_NUMBER.fullmatch, names)):
                 return separator, names, i + 1

@@ -59,7 +59,9 @@ def read_density(
         if density.hyperprior is None:
             raise InputError("To fit a Density, give it hyperprior=, a NumPyro model of the hyperparameters.")
         model = partial(density.hyperprior, *args, **kwargs)
-        posterior = {name: Form(x.shape, x.dtype) for name, x in survey(model).items() if x.kind != "factor"}
+        posterior = {
+            name: Form(x.shape, x.dtype) for name, x in survey(model).items() if x.kind not in ("factor", "observed")
+        }
         hyperprior = without_sites(model, ())
 
     def log_density(event: dict[str, Any], hyper: dict[str, Any]) -> Any:

@@ -126,7 +126,7 @@ def _line_up(
         return call, covariates, sites, axes
 
     failures = []
-    attempts = [(call, layout.covariate_inputs()), (partial(call, **layout.covariates), {})]
+    attempts: list[Any] = [(call, layout.covariate_inputs()), (partial(call, **layout.covariates), {})]
     for as_joint, arguments in enumerate(attempts if layout.covariates else attempts[:1]):
         try:
             found = attempt(*arguments)

@@ -16,6 +16,8 @@ from ..kernel.graph import placeholder
 from ..kernel.tracing import trace
 from ..support import is_discrete
 
+_VALUED = ("sample", "param", "deterministic")
+
 
 @dataclass(frozen=True)
 class Site:
@@ -66,7 +68,7 @@ def survey(model: Callable[..., Any], inputs: dict[str, Any] | None = None) -> d
             return jnp.broadcast_to(unknown, _shape(site)).astype(int if is_discrete(site["fn"]) else float)
 
         for name, site in run_model(handlers.substitute(model, substitute_fn=stand_in), {}, inputs).items():
-            if site["type"] in ("sample", "param", "deterministic") and not isinstance(site["value"], dict):
+            if site["type"] in _VALUED and not isinstance(site["value"], dict):
                 sites[name] = _describe(site, name in latent)
 
     trace(run, placeholder("hyper", "unknown", (), float), inputs or {})
@@ -94,7 +96,7 @@ def without_sites(model: Callable[[], Any], hidden: Collection[str]) -> Callable
         return {
             name: site["value"]
             for name, site in sites.items()
-            if name not in hidden and site["type"] != "plate" and not isinstance(site.get("fn"), dist.Unit)
+            if name not in hidden and site["type"] in _VALUED and not site.get("is_observed")
         }
 
     return remainder

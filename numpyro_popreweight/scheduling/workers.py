@@ -1,6 +1,7 @@
 """Threads, executors and progress bars."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -20,14 +21,8 @@ def cores() -> int:
 
 def progress_bar(progress: bool | None, total: float, description: str, **options: Any) -> tqdm:
     """A bar that shows always (True), never (False), or once the work proves long (None)."""
-    return tqdm(
-        total=total,
-        desc=description,
-        disable=progress is False,
-        delay=0 if progress else _PATIENCE,
-        leave=False,
-        **options,
-    )
+    options |= {"delay": 0 if progress else _PATIENCE, "mininterval": 0.1 if sys.stderr.isatty() else _PATIENCE}
+    return tqdm(total=total, desc=description, disable=progress is False, leave=False, **options)
 
 
 def in_order(executor: Executor, function: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
