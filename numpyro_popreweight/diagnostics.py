@@ -8,7 +8,7 @@ import pandas as pd
 
 from .errors import listing, warn
 from .inference_data import by_event, group, pareto_k
-from .results import FIGURES, STATS, weights
+from .results import STATS, figures_of, weights
 
 MIN_ESS = 50
 MAX_PARETO_K = 0.7
@@ -35,7 +35,7 @@ def diagnose(idata: Any) -> pd.DataFrame:
         - ``in_fit``, ``hyper_ess``, ``hyper_pareto_k``: for a new event, how well resampling gave its hyper draws
         - ``ok``, and if not, the ``reason`` and the ``advice``
     """
-    figures, stats = group(idata, FIGURES), group(idata, STATS)
+    figures, stats = figures_of(idata), group(idata, STATS)
     table = _verdicts(idata, always_k=True)
     rows = np.sort(by_event(stats["index"]), axis=1)
     with np.errstate(all="ignore"):
@@ -67,7 +67,7 @@ def resampling_concern(ess: float, k: float, count: int) -> str:
 
 
 def _verdicts(idata: Any, always_k: bool) -> pd.DataFrame:
-    figures, draw_ess = group(idata, FIGURES), by_event(group(idata, STATS)["ess"])
+    figures, draw_ess = figures_of(idata), by_event(group(idata, STATS)["ess"])
     names = ["num_samples", "marginal_ess", "in_fit", "enumerated", "hyper_ess", "hyper_pareto_k"]
     table = figures[names].to_dataframe().rename(columns={"marginal_ess": "ess"}).astype({"in_fit": bool})
     table["min_ess"], table["low_ess"] = draw_ess.min(1), np.quantile(draw_ess, 0.1, axis=1, method="lower")

@@ -46,6 +46,11 @@ def groups_of(source: Any) -> Groups:
         if len(set(lengths.values())) != 1:
             raise InputError(f"Each hyperparameter needs the same number of draws, on its first axis; got {lengths}.")
         count = max(lengths.values())
+        if len(leading := {x.shape[:2] for x in draws.values()}) == 1 and count <= 16 and min(leading)[-1] >= 100:
+            raise InputError(
+                f"Every variable's shape starts {min(leading)}, as if by chain and draw. "
+                "Pass the MCMC itself, or put the draws on one axis."
+            )
         return {
             "posterior": dataset_of({name: (x if x.ndim else np.full(count, x))[None] for name, x in draws.items()})
         }

@@ -150,7 +150,7 @@ def check_evidence(
         spans = ", ".join(f"{name} from {x.min():.4g} to {x.max():.4g}" for name, x in samples.columns.items())
         raise InputError(
             f"no sample has any weight {where}. All lie outside the population's support: {spans}. Check the "
-            "units and the model's bounds. If the event was not in the fit, list it in new_events=; "
+            "units and the model's bounds and arguments. If the event was not in the fit, list it in new_events=; "
             "to store NaN for these draws, pass on_empty='nan'."
         )
     node = sweeper.stages.log_density

@@ -16,9 +16,8 @@ from .catalog import Catalog
 from .checks import PredictiveCheck, predict
 from .diagnostics import ESS_THAT_OUTWEIGHS_K, MAX_PARETO_K, MIN_ESS, diagnose
 from .errors import InputError, listing
-from .inference_data import group
 from .marginals import Marginal
-from .results import FIGURES
+from .results import figures_of
 from .summaries import Quantity, one_quantity
 from .tables import components
 
@@ -218,7 +217,7 @@ def predictive(
 
 def parameters_of(idata: Any) -> list[str]:
     """The numbers that the population models."""
-    return [str(name) for name in group(idata, FIGURES)["parameter"].values]
+    return [str(name) for name in figures_of(idata)["parameter"].values]
 
 
 def forest_height(events: int) -> float:

@@ -89,6 +89,27 @@ class Record(NamedTuple):
         return next((name for name in among if spread[name] < 1e-5 * np.ptp(log_evidence)), None)
 
 
+def check_against_joint_fit(
+    fitted: np.ndarray, drawn: np.ndarray, ess: np.ndarray, names: np.ndarray, site: str
+) -> None:
+    """Refuse reweighted draws, by draw and event, that contradict a joint fit's own draws of the same site.
+
+    A plate goes by position, so this is how events in the wrong order show. Batch means allow for autocorrelation.
+    """
+    if fitted.shape != drawn.shape or len(drawn) < 100:
+        return
+    fitted, drawn = (x.reshape(*x.shape[:2], -1) for x in (fitted, drawn))
+    batches, sd = np.array([part.mean(0) for part in np.array_split(fitted - drawn.astype(float), 10)]), fitted.std(0)
+    error = np.hypot(batches.std(0, ddof=1) / np.sqrt(10), sd / np.sqrt(ess[:, None]))
+    wrong = ((abs(batches.mean(0)) > 0.1 * sd + 6 * error) & (sd > 0)).any(1) & (ess > 100)
+    if wrong.any():
+        raise InputError(
+            f"For {listing(names[wrong])}, the reweighted {site!r} contradicts the joint fit's own. Most likely the "
+            f"catalog's order ({listing(names, 4)}) is not the plate's: reorder it with catalog.select. Else the "
+            f"default prior or the data differ. If they are meant to, drop {site!r} from the posterior."
+        )
+
+
 def aligned(dataset: xr.Dataset, posterior: xr.Dataset) -> xr.Dataset:
     """A group at the draws that the posterior has, which the user may have thinned."""
     dataset = dataset if "chain" in dataset.dims else dataset.expand_dims("chain")

@@ -77,17 +77,28 @@ class Collector:
         return {DRAWS: draws, STATS: labelled(self.stats), FIGURES: figures}
 
 
+def figures_of(idata: Any) -> xr.Dataset:
+    """The ``reweighting`` group, if it still describes the draws beside it."""
+    figures, sizes = group(idata, FIGURES), group(idata, STATS).sizes
+    if "event" not in sizes or figures["num_samples"].sum() != figures.sizes["sample"]:
+        raise InputError(
+            "The result was cut to some events, which loses track of their weights. Use it whole, with catalog.select."
+        )
+    if sizes.get("chain", 0) * sizes.get("draw", 0) != figures.attrs["num_draws"]:
+        raise InputError(
+            "The result was cut to some chains or draws, but its marginal weights are averages over all of them. "
+            "Pass the cut result to reweight again."
+        )
+    return figures
+
+
 def weights(idata: Any) -> dict[str, np.ndarray]:
     """Each event's marginal weights, which sum to one, in the order of its rows.
 
     They are the weights of each hyper draw, normalised and then averaged (Callister 2021, Eq. 4).
     """
-    figures = group(idata, FIGURES)
+    figures = figures_of(idata)
     sizes = figures["num_samples"].values
-    if sizes.sum() != figures.sizes["sample"]:
-        raise InputError(
-            f"The {FIGURES!r} group was cut to some events, which loses track of their weights. Use it whole."
-        )
     parts = np.split(figures["weight"].values.copy(), np.cumsum(sizes)[:-1])
     return dict(zip(map(str, figures["event"].values), parts, strict=True))
 

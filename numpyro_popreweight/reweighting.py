@@ -23,7 +23,7 @@ from .per_event import Reweighter, Task, weigh_injections
 from .population import Density, Layout, Population, read_population
 from .population.core import POSITION
 from .randomness import seed_of
-from .record import Record, events_outside
+from .record import Record, check_against_joint_fit, events_outside
 from .results import Collector
 from .scheduling.workers import Portable
 from .selection import Injections, Selection, check_selection, log_detected
@@ -131,6 +131,11 @@ def reweight(
         collector.add(position, result)
     if record is not None:
         record.check(catalog.names, new, collector.stats, collector.figure("original_ess"))
+    for name in (
+        set(population.parameters) & hyper.keys() if POSITION in population.stages.covariates and not new else ()
+    ):
+        drawn, ess = collector.draws[name].swapaxes(0, 1), collector.figure("marginal_ess")
+        check_against_joint_fit(hyper[name], drawn, ess, np.array(catalog.names), name)
 
     with precision(dtype):
         catalog_wide = _derive(population, collector, catalog, hyper, new)
@@ -142,6 +147,7 @@ def reweight(
         "model": getattr(function, "__qualname__", type(function).__name__),
         "prior": catalog.priors,
         "dtype": dtype,
+        "num_draws": count,
         "derived": "\n".join(population.derived),
     }
     result = container(groups | collector.groups(posterior, catalog_wide, labels, attrs), like=idata)

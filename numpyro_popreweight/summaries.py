@@ -10,7 +10,7 @@ from .catalog import Catalog, as_names
 from .errors import InputError, listing
 from .inference_data import SAMPLE_DIMS, group
 from .marginals import Marginal
-from .results import DRAWS, FIGURES, derived_names, stored_name, weighted_tables
+from .results import DRAWS, derived_names, figures_of, stored_name, weighted_tables
 from .tables import components
 
 _COLUMNS = ["mean", "sd", "median", "mode", "eti_low", "eti_high", "hdi_low", "hdi_high", "hdi_intervals"]
@@ -53,7 +53,7 @@ def summary(
         - ``original_mean``, ``original_sd``, and ``shift``: the change of the mean, in original standard deviations
     """
     _check_probability(prob)
-    figures = group(idata, FIGURES)
+    figures = figures_of(idata)
     with np.errstate(all="ignore"):
         from_draws, from_samples = (
             (figures[key] / figures["sd"]).fillna(0).to_pandas() for key in ("draw_mcse", "sample_mcse")
@@ -122,6 +122,8 @@ def bayes_estimate(
 def quantities(idata: Any, catalog: Catalog | None, names: Sequence[str] | None = None) -> Iterator[Quantity]:
     """Every number of every event, or those named. A name is a variable, or an element such as ``"v[0]"``."""
     draws, derived = group(idata, DRAWS), derived_names(idata)
+    if not {"event", *SAMPLE_DIMS} <= set(draws.dims):
+        raise InputError("The result has lost its chain, draw or event dimension. Use it whole, with catalog.select.")
     arrays = {
         str(name): x.transpose("event", *SAMPLE_DIMS, ...).values for name, x in draws.items() if "event" in x.dims
     }

@@ -254,3 +254,16 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, result, tmp_path):
     monkeypatch.setitem(sys.modules, "popsummary", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install \".\[gw\]\""):
         gw.to_popsummary(result, tmp_path / "result.h5")
+
+
+def test_files_of_many_events(data):
+    catalog = gw.read_events(data / "gwtc3_pe/gwtc3_72x4000_masses_redshift.nc", distance_prior="source_frame")
+    assert len(catalog) == 72 and np.median(catalog["GW150914"]["mass_1"]) == pytest.approx(35, abs=2)
+    with pytest.raises(pr.InputError, match="prior='prior'"):
+        gw.read_events(data / "gwtc3_pe/gwtc3_bbh_69x1000.nc")
+
+
+def test_detector_frame_masses_are_not_taken_for_the_source_frames(data):
+    catalog = pr.read_catalog(data / "formats/pesummary/GW170608_pesummary.dat", prior=pr.FLAT)
+    with pytest.raises(pr.InputError, match="detector frame"):
+        pr.reweight(pr.read_posterior(data / "formats/popsummary/*.h5"), gw.gwtc3_population, catalog)

@@ -368,3 +368,14 @@ def test_a_plate_does_not_reach_the_inner_loop(model):
         size in node.shape
         for node in (*stages.inner_loop, *stages.draw_terms, *stages.event_terms, *stages.sample_terms)
     )
+
+
+def test_a_joint_fits_own_draws_reveal_a_catalog_in_the_wrong_order(rng):
+    mu = rng.normal(1, 0.3, 1000)
+    posterior = {"mu": mu, "tau": np.ones(1000), "theta": rng.normal((mu[:, None] * X + Y) / 2, 0.5**0.5)}
+    catalog = pr.Catalog(
+        {name: {"theta": rng.normal(y, 1, 4000)} for name, y in zip("ABC", Y, strict=True)}, prior=pr.FLAT
+    )
+    pr.reweight(posterior, joint, catalog)
+    with pytest.raises(pr.InputError, match="'A'.*order"):
+        pr.reweight(posterior, joint, catalog.select(["B", "A", "C"]))

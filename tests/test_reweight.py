@@ -245,6 +245,7 @@ def test_an_event_with_no_weight(catalog):
         ({"idata": normal_draws() | {"mu": np.full(256, np.nan)}}, "'mu' is NaN"),
         ({"idata": {"mu": [], "tau": []}}, "no draws"),
         ({"idata": {"mu": [1], "tau": [1, 2]}}, "same number of draws"),
+        ({"idata": {k: x.reshape(2, -1) for k, x in normal_draws().items()}}, "by chain and draw"),
         ({"idata": "fit.nc"}, "read_posterior"),
         ({"catalog": normal_events()}, "Expected a Catalog"),
         (
@@ -312,3 +313,10 @@ def test_a_users_own_log_evidence_checks_the_prior(catalog):
         pr.reweight(
             draws, normal_model, pr.Catalog(normal_events(), log_prior=lambda c: c["theta"]), log_evidence="lnZ"
         )
+
+
+@pytest.mark.parametrize("cut", [{"draw": slice(100)}, {"chain": 0}, {"event": "A"}, {"event": ["A"]}])
+def test_a_result_that_was_cut_is_not_summarised_by_stale_weights(cut, result, catalog):
+    for use in (pr.weights, pr.diagnose, lambda x: pr.summary(x, catalog), lambda x: pr.plots.forest(x, catalog)):
+        with pytest.raises(pr.InputError, match="was cut"):
+            use(result.sel(**cut))

@@ -40,7 +40,9 @@ _analysis = _together(
     option("--log-prior-column", metavar="NAME", help="A column that holds its logarithm."),
     option("--log-prior-function", metavar="FILE.py:NAME", help="A function from a dict of columns to the log prior."),
     option("--flat-prior", is_flag=True, help="The default prior was flat."),
-    option("--gw", is_flag=True, help="Gravitational-wave files: work out their priors. Implied by gwtc3 and gwtc4."),
+    option(
+        "--gw", is_flag=True, help="Gravitational-wave files: work out their priors. The default for gwtc3 and gwtc4."
+    ),
     option("--distance-prior", multiple=True, metavar="[EVENT=]KIND", help="With --gw: euclidean or source_frame."),
     option("--cosmology", metavar="NAME", help="With --gw. The default is Planck15_LAL."),
     option("--label", multiple=True, help="The analysis to read from each file. Repeat it, in order of preference."),

@@ -78,7 +78,10 @@ def summary(result: Path, event_files: tuple[str, ...], prob: float, output: Pat
     if output:
         check_output(output, force, [result, *event_files])
     idata = pr.load(result)
-    table, events = pr.summary(idata, _catalog_of(idata, event_files), prob), pr.diagnose(idata)
+    catalog = _catalog_of(idata, event_files)
+    if catalog is None:
+        click.echo("From the draws alone. Give the event files for the shifts and for less noise.", err=True)
+    table, events = pr.summary(idata, catalog, prob), pr.diagnose(idata)
     _show(table[["mean", "sd", "median", "eti_low", "eti_high", "mcse_mean", "shift"]])
     for name, event in events[~events["ok"]].iterrows():
         click.echo(f"Warning: {name}: {event.reason}. {event.advice}", err=True)

@@ -3,19 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import xarray as xr
 
 from ..catalog import Catalog
 from ..errors import InputError, listing
 from ..events import Event
 from ..io.files import named_files, reading, unchanged
 from ..io.formats import Contents, read_contents
-from ..tables import Table, as_table, is_numeric
+from ..tables import Table, as_table, is_numeric, split_events
 from .columns import completed
 from .cosmology import PLANCK15_LAL, Cosmology, as_cosmology
 from .priors import DefaultPrior
@@ -66,35 +66,26 @@ def read_events(paths: Any, *, label: Any = None, distance_prior: Any = None, co
         See `Cosmology`. It also goes to the default priors, and to a model that has a ``cosmology`` argument.
     """
     files, cosmology = named_files(paths), as_cosmology(cosmology)
-    for option, value in (("label", label), ("distance_prior", distance_prior)):
-        if isinstance(value, Mapping) and (unknown := value.keys() - files.keys()):
-            raise InputError(f"{option}= names {listing(unknown)}, but the events are {listing(files)}.")
     settled: dict[str, str | None] = {}
 
-    def events() -> Iterator[Event]:
-        for name, path in files.items():
-            chosen = label.get(name) if isinstance(label, Mapping) else label
-            contents, table = _read(path, chosen, cosmology)
+    def events(file_name: str, path: Path) -> Iterator[Event]:
+        chosen = label.get(file_name) if isinstance(label, Mapping) else label
+        contents, tables = _read(path, chosen, cosmology)
+        for inner_name, table in tables.items():
+            name = inner_name or file_name
             with reading(path):
-                settled[name] = distance = _stored_distance_prior(path, contents)
-                if isinstance(distance_prior, Mapping):
-                    distance = distance_prior.get(name, distance)
-                elif distance is None:
-                    distance = distance_prior
-                if distance is None:
-                    raise InputError(
-                        "it does not settle its distance prior. Pass distance_prior= (--distance-prior): 'euclidean' "
-                        "for dL², or 'source_frame' for uniform in comoving volume and time; or a mapping by event."
-                    )
-                distance = distance if np.ptp(table["redshift"]) or len(table["redshift"]) == 1 else None
-                prior = DefaultPrior(
-                    distance, _mass_prior(contents.priors), _spin_max(path, contents, table), cosmology
-                )
-            yield replace(
-                Event.describe(name, table, prior, None), load=unchanged(path, partial(_load, path, chosen, cosmology))
-            )
+                settled[name] = _stored_distance_prior(path, contents)
+                distance = _distance_prior(settled[name], distance_prior, name)
+                is_fixed = len(table["redshift"]) > 1 and not np.ptp(table["redshift"])
+                masses, spin_max = _mass_prior(contents.priors), _spin_max(path, contents, table)
+                prior = DefaultPrior(None if is_fixed else distance, masses, spin_max, cosmology)
+            load = None if inner_name else unchanged(path, lambda: _read(path, chosen, cosmology)[1][""])
+            yield replace(Event.describe(name, table, prior, None), load=load)
 
-    catalog = Catalog._of(events())
+    catalog = Catalog._of(event for name, path in files.items() for event in events(name, path))
+    for option, value in (("label", label), ("distance_prior", distance_prior)):
+        if isinstance(value, Mapping) and (unknown := value.keys() - settled.keys()):
+            raise InputError(f"{option}= names {listing(unknown)}, but the events are {listing(settled)}.")
     if isinstance(distance_prior, str) and not {None, distance_prior} & set(settled.values()):
         raise InputError(
             f"distance_prior={distance_prior!r} contradicts every file: they have {listing(set(settled.values()))}. "
@@ -103,20 +94,42 @@ def read_events(paths: Any, *, label: Any = None, distance_prior: Any = None, co
     return catalog
 
 
-def _load(path: Path, label: Any, cosmology: Cosmology) -> Table:
-    return _read(path, label, cosmology)[1]
+def _distance_prior(stored: str | None, given: Any, name: str) -> str:
+    distance = given.get(name, stored) if isinstance(given, Mapping) else stored or given
+    if distance is None:
+        raise InputError(
+            f"it does not settle the distance prior of {name!r}. Pass distance_prior= (--distance-prior): 'euclidean' "
+            "for dL², or 'source_frame' for uniform in comoving volume and time; or a mapping by event."
+        )
+    return distance
 
 
-def _read(path: Path, label: Any, cosmology: Cosmology) -> tuple[Contents, Table]:
+def _read(path: Path, label: Any, cosmology: Cosmology) -> tuple[Contents, dict[str, Table]]:
+    """A file's tables by event. The name is empty if the file is one event."""
     with reading(path):
         contents = read_contents(path, label)
-        stored = {name: x for name, x in as_table(contents.samples).items() if is_numeric(x)}
-        known = {_NAMES[name.casefold()]: x.astype(float) for name, x in stored.items() if name.casefold() in _NAMES}
-        # Source-frame columns that are not computed again would belong to the file's cosmology.
-        others = {
-            name: x for name, x in stored.items() if name.casefold() not in _NAMES and not name.endswith("_source")
-        }
-        return contents, others | _in_source_frame(known, cosmology)
+        several = isinstance(contents.samples, xr.Dataset) and "event" in contents.samples.dims
+        tables = split_events(contents.samples) if several else [("", contents.samples)]  # type: ignore[arg-type]
+        return contents, {str(name): _converted(as_table(table), cosmology) for name, table in tables}
+
+
+def _converted(table: Table, cosmology: Cosmology) -> Table:
+    if "prior" in table:
+        raise InputError(
+            "it has a 'prior' column, so it is already prepared for a population. "
+            "Use read_catalog(..., prior='prior'), or --prior-column prior."
+        )
+    if "event" in table and len(set(table["event"])) > 1:
+        raise InputError("it is a long table of several events. Give each a file of its own.")
+    stored = {name: x for name, x in table.items() if is_numeric(x)}
+    known = {_NAMES[name.casefold()]: x.astype(float) for name, x in stored.items() if name.casefold() in _NAMES}
+    if "mass_1_detector" in known and not {"luminosity_distance", "mass_1_source"} & known.keys():
+        raise InputError(
+            "with no luminosity_distance, the frame of its masses is unclear. Add it, or name them *_source."
+        )
+    # Source-frame columns that are not computed again would belong to the file's cosmology.
+    others = {name: x for name, x in stored.items() if name.casefold() not in _NAMES and not name.endswith("_source")}
+    return others | _in_source_frame(known, cosmology)
 
 
 def _in_source_frame(known: Table, cosmology: Cosmology) -> Table:

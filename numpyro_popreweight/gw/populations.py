@@ -1,18 +1,39 @@
 """The LIGO-Virgo-KAGRA collaboration's default black-hole populations, as NumPyro models of one event."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from numpyro import deterministic, factor, sample
 from numpyro.distributions import Beta, Uniform
 
+from ..errors import InputError
+from ..tables import Table
 from .cosmology import PLANCK15_GWPOPULATION
 from .distributions import TruncatedNormal
 from .masses import BrokenPowerLawTwoPeaks, MassRatio, PowerLawPeak
 from .redshifts import PowerLawRedshift
 from .spins import BetaSpin, CosTilt
 
+Model = TypeVar("Model", bound=Callable[..., None])
 
+
+def _in_source_frame(model: Model) -> Model:
+    """Make a model refuse tables whose ``mass_1`` is evidently in the detector frame."""
+
+    def check_table(table: Table) -> None:
+        if "mass_1_source" in table and not np.allclose(table["mass_1"], table["mass_1_source"], rtol=5e-3):
+            raise InputError(
+                "its 'mass_1' is not its 'mass_1_source', so it is in the detector frame, and this model needs the "
+                "source frame. Read the file with gw.read_events or, on the command line, with no prior option."
+            )
+
+    model.check_table = check_table  # type: ignore[attr-defined]
+    return model
+
+
+@_in_source_frame
 def gwtc3_population(*, z_max: float = 2.3, mass_limit: float = 100.0, cosmology: Any = PLANCK15_GWPOPULATION) -> None:
     """Power Law + Peak masses, default spins and a power-law redshift (arXiv:2111.03634).
 
@@ -37,6 +58,7 @@ def gwtc3_population(*, z_max: float = 2.3, mass_limit: float = 100.0, cosmology
     sample("redshift", PowerLawRedshift(sample("lamb", Uniform(-10, 10)), z_max, cosmology))
 
 
+@_in_source_frame
 def gwtc4_population(*, z_max: float = 2.3, cosmology: Any = PLANCK15_GWPOPULATION) -> None:
     """Broken Power Law + 2 Peaks, truncated normal spins with a fitted mean tilt, and a power-law redshift.
 

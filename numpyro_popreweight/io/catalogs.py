@@ -85,11 +85,9 @@ def _read_events(
     column = "event" if event_column is None else event_column
     with reading(path):
         samples = read_contents(path, label, column or None).samples
-        if isinstance(samples, xr.Dataset) and column:
-            samples = _with_event_dimension(samples)
-            if column in samples.dims:
-                along = samples if column == "event" else samples.rename({column: "event"})
-                return [(event, _renamed(table, rename, named)) for event, table in split_events(along)]
+        if isinstance(samples, xr.Dataset) and column in samples.dims:
+            along = samples if column == "event" else samples.rename({column: "event"})
+            return [(event, _renamed(table, rename, named)) for event, table in split_events(along)]
         table = _renamed(as_table(samples), rename, [*named, column or ""])
         if column in table:
             return _split_rows(table, column)
@@ -106,12 +104,6 @@ def _read_events(
                 "(--event-column); if the file is one event, pass event_column=False (--event-column '')."
             )
     return [(name, table)]
-
-
-def _with_event_dimension(dataset: xr.Dataset) -> xr.Dataset:
-    """Turn a variable per event, with named parameters along one dimension, into a variable per parameter."""
-    dims = [dim for dim in ("param", "parameter") if dim in dataset.coords and dataset[dim].dtype.kind in "OUS"]
-    return dataset.to_dataarray("event").to_dataset(dims[0]) if dims and "event" not in dataset.dims else dataset
 
 
 def _split_rows(table: Table, column: str) -> list[tuple[Any, Table]]:

@@ -2,11 +2,12 @@
 
 import glob
 import os
+import re
 import threading
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,17 @@ def list_files(paths: Any) -> list[Path]:
     files = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if path.is_dir():
-            files += sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
+            files += _in_order(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
         else:
-            files += [path] if path.exists() else sorted(map(Path, glob.glob(str(path)))) or [path]  # noqa: PTH207
+            files += [path] if path.exists() else _in_order(map(Path, glob.glob(str(path)))) or [path]  # noqa: PTH207
     if not files:
         raise InputError(f"There are no files in {paths}.")
     return files
+
+
+def _in_order(files: Iterable[Path]) -> list[Path]:
+    """Sorted as people count: farm2 before farm10."""
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
 
 
 def named_files(paths: Any) -> dict[str, Path]:

@@ -35,7 +35,9 @@ def read_contents(path: Path, label: Label = None, label_column: str | None = No
     suffix = Path(path.name.removesuffix(".gz")).suffix.lower()
     if is_netcdf(path):
         tree = read_tree(path)
-        return Contents((tree["posterior"] if "posterior" in tree.children else tree).to_dataset())
+        return Contents(
+            tree["posterior"].to_dataset() if "posterior" in tree.children else _with_event_dimension(tree.to_dataset())
+        )
     if suffix in HDF5_SUFFIXES:
         with h5py.File(path) as file:
             return _from_tree(file, label)
@@ -65,6 +67,12 @@ def is_netcdf(path: Path) -> bool:
         with h5py.File(path) as file:
             return "_NCProperties" in file.attrs
     return path.suffix.lower() in HDF5_SUFFIXES
+
+
+def _with_event_dimension(dataset: xr.Dataset) -> xr.Dataset:
+    """Turn a variable per event, with named parameters along one dimension, into a variable per parameter."""
+    dims = [dim for dim in ("param", "parameter") if dim in dataset.coords and dataset[dim].dtype.kind in "OUS"]
+    return dataset.to_dataarray("event").to_dataset(dims[0]) if dims and "event" not in dataset.dims else dataset
 
 
 def _from_tree(tree: Any, label: Label) -> Contents:

@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from ..catalog import Catalog
-from ..errors import InputError, listing
+from ..errors import InputError, about, listing
 from ..events import Event, Form, Samples
 from ..kernel import graph
 from ..kernel.compiled import run
 from ..kernel.graph import Node, evaluate, placeholder, placeholders
 from ..kernel.stages import Stages
+from ..tables import Table
 
 POSITION = "position in the catalog"
 """The covariate that picks an event out of a joint model's plate."""
@@ -74,6 +75,8 @@ class Population:
     discrete: frozenset[str] = frozenset()
     simulate: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
     """From a key and one hyper draw, new parameters for every event. A `Density` has no way to."""
+    check_table: Callable[[Table], None] = lambda table: None
+    """The model's attribute of this name, if it has one. It may refuse an event's table."""
 
     @cached_property
     def stages(self) -> Stages:
@@ -98,7 +101,10 @@ class Population:
                 f"The population differs between events (by {listing(self.stages.covariates)}), so one set of "
                 "injections cannot give ξ. Make the covariate a column of both, or pass a function as selection=."
             )
-        return event.samples(self.parameters, {name: node.dtype for name, node in self.stages.columns.items()})
+        samples = event.samples(self.parameters, {name: node.dtype for name, node in self.stages.columns.items()})
+        with about(event.label):
+            self.check_table(samples.table)
+        return samples
 
     def covariates(self, event: Event, position: int) -> dict[str, np.ndarray]:
         """What else the density needs to know of an event."""

@@ -85,6 +85,7 @@ def read_model(
         catalog_wide=wide,
         discrete=frozenset(name for name in axes if sites[name].dtype.kind != "f"),
         simulate=partial(_simulate, call, by_event, [x.name for x in hyper if x.kind != "deterministic"], axes, layout),
+        check_table=getattr(getattr(model, "func", model), "check_table", Population.check_table),
     )
 
 

@@ -97,7 +97,7 @@ def check_other_sites(
         if site.kind == "latent" and name in on_events:
             raise InputError(
                 f"The latent site {name!r} differs between events but is not a parameter. Add it to the catalog as a "
-                "column, or remove it. If it is data, pass its values through model_args or model_kwargs."
+                "column, or remove it. If it is data, the model must be given its values, for obs=."
             )
         if site.kind == "observed" and hyper and (name in on_events or any(x in plates for x in site.plates.values())):
             raise InputError(

@@ -48,7 +48,7 @@ class Site:
         raise InputError(
             f"Site {self.name!r} has shape {self.shape}{plates}, which does not line up with {size} events whose "
             f"samples have shape {column.shape}. Give it that shape (a vector needs .expand and .to_event), "
-            f"alone or inside one plate of size {size}."
+            f"alone or inside one plate of size {size}. A joint model needs the catalog that matches its arguments."
         )
 
 
