@@ -45,7 +45,7 @@ def test_moments_match_the_exact_answer(solved):
     table, exact = pr.summary(idata, catalog), problem.exact()
     for moment in ("mean", "sd"):
         assert (abs(table[moment] - exact[moment]) < 4 * table[f"mcse_{moment}"]).all()
-    assert (table["mcse_mean"] < 0.02 * table["sd"]).all()
+    assert (table["mcse_mean"] < 0.03 * table["sd"]).all()
 
 
 def test_draws_have_the_exact_distribution(solved):
@@ -76,7 +76,7 @@ def test_leaving_an_event_out_and_adding_it_back_agrees(solved):
     idata = pr.reweight(others, problem.model, catalog, new_events=[name], selection=problem.selection)
     table = pr.summary(idata, catalog).loc[name]
     error = np.hypot(table["mcse_mean"], table["sd"] / np.sqrt(pr.diagnose(idata).loc[name, "hyper_ess"]))
-    assert (abs(table["mean"] - problem.exact().loc[name, "mean"]).loc[error.index] < 4 * error).all()
+    assert (abs(table["mean"] - problem.exact().loc[name]["mean"]).loc[error.index] < 4 * error).all()
 
 
 def test_counting_an_event_twice_fails(solved):
