@@ -110,7 +110,16 @@ def draw_calibration(path):
         print(toy.__name__, {analysis: f"{p_value(ranks, gaps):.2g}" for analysis, ranks in found.items()}, flush=True)
         for (analysis, ranks), colour in zip(found.items(), ("#0072b2", "#d55e00", "#009e73"), strict=False):
             for ax, values in zip(axes, (ranks, np.where(gaps > 0, ranks, 1 - ranks)), strict=True):
-                ax.hist(values.ravel(), 10, range=(0, 1), density=True, histtype="step", color=colour, lw=1.5, label=analysis)
+                ax.hist(
+                    values.ravel(),
+                    10,
+                    range=(0, 1),
+                    density=True,
+                    histtype="step",
+                    color=colour,
+                    lw=1.5,
+                    label=analysis,
+                )
         for ax in axes:
             ax.axhspan(*np.array(stats.binom(ranks.size, 0.1).interval(0.99)) / ranks.size * 10, color="0.9", zorder=0)
         axes[0].set(title=toy.__name__, ylim=(0.5, 1.7), xlim=(0, 1))

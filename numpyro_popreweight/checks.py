@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -99,8 +100,12 @@ def predict(
     repeats: int,
     rng_key: Any,
     *arguments: Any,
+    only: str | None = None,
 ) -> tuple[np.ndarray, Table]:
-    """Some hyper draws' flat indices, and at each the columns of ``repeats`` new catalogs, one after another."""
+    """Some hyper draws' flat indices, and at each the columns of ``repeats`` new catalogs, one after another.
+
+    ``only`` names the one number that is wanted, which spares simulating the others.
+    """
     check_catalog(catalog)
     rng, hyper = stream(seed_of(rng_key), "predict"), flat_draws(posterior_of(idata))
     count = len(next(iter(hyper.values())))
@@ -111,15 +116,18 @@ def predict(
         repeated = {name: np.repeat(hyper[name][draws], size, 0) for name in population.stages.hyper}
         rows = weigh_injections(population, selection, repeated, len(draws) * size, rng).row.reshape(-1, size)
         return draws, {name: x[rows] for name, x in selection.event.table().items() if name in selection.event.forms}
-    if population.simulate is None:
+    if (simulate := population.simulate) is None:
         raise InputError(
             "A Density cannot be sampled, so pass Injections as selection=. If every event is detected, any points "
             "that cover the population will do: Injections({'theta': grid}, total=len(grid), prior=FLAT)."
         )
     with precision("float64", forget=True):
         keys = jax.random.split(jax.random.key(rng.integers(2**63)), (len(draws), repeats))
-        at_draw = jax.vmap(population.simulate, (0, None))
-        simulated = jax.jit(lambda *x: jax.lax.map(lambda pair: at_draw(*pair), x))(
-            keys, {n: x[draws] for n, x in hyper.items()}
-        )
+        wanted = [name for name in population.parameters if only is None or only.partition("[")[0] == name]
+
+        def at_draw(pair: tuple[Any, Any]) -> dict[str, Any]:
+            drawn = jax.vmap(simulate, (0, None))(*pair)
+            return {name: drawn[name] for name in wanted or drawn}
+
+        simulated = jax.jit(partial(jax.lax.map, at_draw))((keys, {name: x[draws] for name, x in hyper.items()}))
         return draws, {name: np.asarray(x).reshape(len(draws), size, *x.shape[3:]) for name, x in simulated.items()}

@@ -97,7 +97,10 @@ def _judge(event: Any, count: int) -> tuple[str, str]:
         return "", ""
     rerun = "measure the event again under a prior closer to the population"
     if not event.ess >= MIN_ESS:
-        return f"its ESS is {np.floor(event.ess):.0f} (limit {MIN_ESS})", f"{more_samples(_TARGET_ESS / event.ess)}, or {rerun}."
+        return (
+            f"its ESS is {np.floor(event.ess):.0f} (limit {MIN_ESS})",
+            f"{more_samples(_TARGET_ESS / event.ess)}, or {rerun}.",
+        )
     if event.low_ess < MIN_DRAW_ESS:
         reason = f"at a tenth of the hyper draws its ESS is {event.low_ess:.1f} or less (limit {MIN_DRAW_ESS})"
         return reason, f"{more_samples(MIN_ESS / event.low_ess)}: the population is narrower than they resolve."

@@ -135,7 +135,7 @@ def population(
     _, before, after = _intervals(idata, catalog, parameter, prob)
     repeats = -(-(2000 if selection else 10_000) // len(catalog))
     _, simulated = predict(
-        idata, model, catalog, selection, 100, repeats, rng_key, model_args, model_kwargs, parameters
+        idata, model, catalog, selection, 100, repeats, rng_key, model_args, model_kwargs, parameters, only=parameter
     )
     values = _elements(simulated, parameter)
     ax = ax or _new_figure(6, 3.8).add_subplot()

@@ -111,9 +111,9 @@ class TruncatedNormal(Bounded):
         u = jax.random.uniform(key, self.shape(sample_shape))
         target = log_high + jnp.log1p(u * jnp.expm1(log_low - log_high))
         # Where the probability underflows, Newton's method inverts its logarithm.
-        far = -jnp.sqrt(-2 * jnp.minimum(target, -30))
-        for _ in range(4):
-            far -= (log_ndtr(far) - target) / (-far - 1 / far)
+        start = -jnp.sqrt(-2 * jnp.minimum(target, -30))
+        steps = 4 * jnp.any(target < -30)
+        far = jax.lax.fori_loop(0, steps, lambda _, x: x + (log_ndtr(x) - target) / (x + 1 / x), start)
         standard = jnp.where(target < -30, far, ndtri(jnp.exp(target)))
         return jnp.clip(self.loc + self.scale * side * standard, self.low, self.high)
 
@@ -150,7 +150,7 @@ def draw_power_law(key: Array, shape: tuple[int, ...], index: Any, low: Any, hig
     return jnp.clip(low * jnp.exp(jnp.log1p(growth) / k), low, high)
 
 
-def draw_by_rejection(key: Array, propose: Callable[[Array], tuple[Array, Array]]) -> Array:
+def draw_by_rejection(key: Array, shape: tuple[int, ...], propose: Callable[[Array], tuple[Array, Array]]) -> Array:
     """Exact draws, where ``propose(key)`` gives candidates and the log probability of keeping each."""
 
     def attempt(state: tuple[Array, Any, Any]) -> tuple[Array, Array, Array]:
@@ -160,7 +160,9 @@ def draw_by_rejection(key: Array, propose: Callable[[Array], tuple[Array, Array]
         rejected = jnp.log(jax.random.uniform(coin_key, log_keep.shape)) > log_keep  # NaN ends the loop.
         return key, jnp.where(done, values, candidates), done | ~rejected
 
-    return jax.lax.while_loop(lambda state: ~state[2].all(), attempt, attempt((key, 0.0, False)))[1]
+    return jax.lax.while_loop(lambda state: ~state[2].all(), attempt, (key, jnp.zeros(shape), jnp.zeros(shape, bool)))[
+        1
+    ]
 
 
 def gauss_legendre(order: int) -> tuple[np.ndarray, np.ndarray]:

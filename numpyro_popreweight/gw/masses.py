@@ -49,7 +49,7 @@ class _Tapered(Bounded):
                 left -= share
             return masses, log_taper(masses, self.low, self.delta)
 
-        return draw_by_rejection(key, propose)
+        return draw_by_rejection(key, self.shape(sample_shape), propose)
 
 
 class PowerLawPeak(_Tapered):
@@ -132,7 +132,7 @@ class MassRatio(Bounded):
             ratios = draw_power_law(key, self.shape(sample_shape), self.beta, self.low, 1)
             return ratios, self._log_relative_taper(ratios)
 
-        return draw_by_rejection(key, propose)
+        return draw_by_rejection(key, self.shape(sample_shape), propose)
 
 
 def log_taper(mass: Any, low: Any, delta: Any) -> Array:

@@ -126,5 +126,5 @@ class EffectiveSpins(Distribution):
             return chi_eff, self._precession(chi_eff)[2]
 
         first_key, second_key = jax.random.split(key)
-        chi_eff = draw_by_rejection(first_key, propose)
+        chi_eff = draw_by_rejection(first_key, sample_shape, propose)
         return jnp.stack([chi_eff, TruncatedNormal(*self._precession(chi_eff)[:2], 0.0, 1.0).sample(second_key)], -1)
