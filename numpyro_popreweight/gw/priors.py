@@ -66,6 +66,7 @@ class DefaultPrior(Prior):
 
     @property
     def assumptions(self) -> dict[str, Any]:  # type: ignore[override]
+        """The cosmology, which the population must share."""
         return {"cosmology": self.cosmology}
 
     def log_density(self, table: Table, parameters: Sequence[str]) -> np.ndarray:
