@@ -107,7 +107,7 @@ def _sampling_concerns(groups: dict[str, xr.Dataset]) -> Iterator[str]:
             f"The chains did not converge for {listing(bad.index)}: R-hat reaches {bad['r_hat'].max():.2f} "
             f"(limit 1.05) and the ESS falls to {bad['ess'].min():.0f} (limit 100). Raise num_warmup and num_samples."
         )
-    if (diverged := float(groups["sample_stats"]["diverging"].mean())) > 0.01:
+    if (diverged := float(groups["sample_stats"]["diverging"].mean())) > nuts.MOST_DIVERGENCES:
         yield (
             f"{diverged:.0%} of the transitions diverged, so the chains may miss part of the posterior. The usual "
             "causes are a cut, a hard edge or a NaN in the density; else try nuts_options={'target_accept_prob': 0.95}."

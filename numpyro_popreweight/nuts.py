@@ -5,7 +5,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from .kernel.compiled import compiler_options
 from .likelihood import Likelihood
 from .scheduling.workers import cores, progress_bar
 
+MOST_DIVERGENCES = 0.01
 _CANDIDATES, _ROUNDS = 8, 40
 _MOST_FOR_DENSE_MASS = 6  # For more, the short early windows of warm-up give a nearly singular matrix.
 
@@ -76,16 +77,27 @@ def sample(
     record = _compile(observe, blocks, states[0])
     stop = threading.Event()
 
-    def run_chain(state: Any) -> Any:
+    def advance(state: Any, steps: int, keep: bool) -> tuple[Any, list[Any]]:
         draws = []
+        for _ in range(steps):
+            if stop.is_set():
+                raise CancelledError
+            state = jax.block_until_ready(step(blocks, state))
+            if keep:
+                draws.append(jax.tree.map(np.array, record(blocks, state)))
+            bar.update()
+        return state, draws
+
+    def run_chain(state: Any) -> Any:
         with jax.enable_x64(double):
-            for iteration in range(num_warmup + num_samples):
-                if stop.is_set():
-                    return None
-                state = jax.block_until_ready(step(blocks, state))
-                if iteration >= num_warmup:
-                    draws.append(jax.tree.map(np.array, record(blocks, state)))
-                bar.update()
+            state, draws = advance(advance(state, num_warmup, keep=False)[0], num_samples, keep=True)
+            # A narrow population's likelihood is rough, and steps tuned elsewhere get stuck there. The draws so
+            # far then count as warm-up. Shorter steps do not help with the jumps at a hard edge.
+            diverged = np.mean([stats["diverging"] for *_, stats in draws])
+            if diverged > MOST_DIVERGENCES and not likelihood.population.stages.has_edges:
+                bar.total += num_samples
+                adapted = state.adapt_state._replace(step_size=state.adapt_state.step_size / 4)
+                _, draws = advance(state._replace(adapt_state=adapted), num_samples, keep=True)
         return jax.tree.map(lambda *x: np.stack(x), *draws)
 
     total = num_chains * (num_warmup + num_samples)
