@@ -27,7 +27,7 @@ from baselines import timed
 from numpyro.infer.util import log_density
 
 import numpyro_popreweight as pr
-from numpyro_popreweight.scheduling.workers import cores
+from numpyro_popreweight.kernel.workers import cores
 
 warnings.simplefilter("ignore", pr.ReweightingWarning)
 _ = pr.reweight, pr.fit, pr.report, pr.gw.gwtc3_population  # These load on first use.

@@ -2,13 +2,13 @@
 
 import doctest
 import glob
+import inspect
 import re
 import runpy
 import shlex
 import sys
 from pathlib import Path
 
-import numpyro.distributions as dist
 import pytest
 from click.testing import CliRunner
 from helpers import few_samples
@@ -59,11 +59,34 @@ def test_page(page, request):
             assert outcome.exit_code == 0, outcome.output
 
 
-@pytest.mark.parametrize("thing", [pr.Catalog, pr.Density, pr.jeffreys, pr.toy], ids=lambda thing: thing.__name__)
+def public_callables():
+    """Every public function and class, and the classes' own public methods, by name."""
+    found = {}
+    for module in (pr, pr.plots, pr.conjugate, pr.toy, pr.gw):
+        for name in module.__all__:
+            thing = getattr(module, name)
+            if inspect.isfunction(thing) or (inspect.isclass(thing) and not issubclass(thing, Exception)):
+                found[f"{module.__name__.rpartition('.')[2]}.{name}"] = thing
+    methods = (pr.Catalog.concat, pr.Catalog.select, pr.PredictiveCheck.p_value, pr.Prior.log_density)
+    methods += (pr.toy.Toy.hyperposterior, pr.toy.Toy.given, pr.toy.Toy.exact, pr.toy.Toy.cdf)
+    return found | {method.__qualname__: method for method in methods}
+
+
+PUBLIC = public_callables()
+
+
+@pytest.mark.parametrize("thing", PUBLIC.values(), ids=PUBLIC)
+def test_a_docstring_has_the_parameters_and_what_is_returned(thing):
+    text, signature = inspect.getdoc(thing), inspect.signature(thing)
+    section = text.partition("Parameters\n---")[2].split("\n---")[0]
+    listed = {name for line in section.splitlines() if not line.startswith(" ") for name in re.findall(r"\w+", line)}
+    assert set(signature.parameters) - {"self"} <= listed
+    assert inspect.isclass(thing) or signature.return_annotation is None or "Returns\n---" in text
+
+
+@pytest.mark.parametrize("thing", [*PUBLIC.values(), pr.toy], ids=[*PUBLIC, "toy"])
 def test_docstring(thing):
-    test = doctest.DocTestParser().get_doctest(
-        thing.__doc__, {"pr": pr, "dist": dist, thing.__name__: thing}, "", None, 0
-    )
+    test = doctest.DocTestParser().get_doctest(thing.__doc__, {}, "", None, 0)
     outcome = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
     assert outcome.attempted and not outcome.failed
 

@@ -11,12 +11,12 @@ from typing import Any
 from numpyro import distributions as dist
 
 from .. import gw
-from ..catalog import Catalog
+from ..catalog.catalog import Catalog
+from ..catalog.injections import Selection
+from ..catalog.priors import FLAT
 from ..errors import InputError, listing
 from ..io.catalogs import read_catalog, read_injections
-from ..io.files import check_writable, list_files
-from ..priors import FLAT
-from ..selection import Selection
+from ..io.disk import check_writable, list_files
 
 _BUILT_IN = ("gwtc3", "gwtc4")
 _PRIOR_FLAGS = ("prior", "prior_column", "log_prior_column", "log_prior_function", "flat_prior", "gw")

@@ -16,8 +16,8 @@ import numpyro_popreweight as pr
 
 from ..errors import InputError, require
 from ..inference_data import container, group, groups_of, posterior_of
-from ..io.files import list_files, replacing
-from ..results import FIGURES
+from ..io.disk import list_files, replacing
+from ..results.groups import FIGURES
 from .arguments import catalog_source, check_output, load_object, open_catalog, open_selection
 
 _SOURCE = "catalog_source"
@@ -105,6 +105,8 @@ def demo(output: Path, force: bool, seed: int) -> None:
     """Reweight a toy, and write a result, a figure and a report."""
     from matplotlib.figure import Figure
 
+    from ..figures.events import forest_height
+
     output.mkdir(parents=True, exist_ok=True)
     files = {name: output / name for name in ("reweighted.nc", "forest.png", "report.html", "events.csv")}
     # An earlier demo's files are replaced without asking.
@@ -128,7 +130,7 @@ def demo(output: Path, force: bool, seed: int) -> None:
             temporary
         )
     _save_with_source(idata, _PLAIN_FILES | {"files": [str(files["events.csv"].absolute())]}, files["reweighted.nc"])
-    figure = Figure((6, pr.plots.forest_height(len(catalog))), layout="constrained")
+    figure = Figure((6, forest_height(len(catalog))), layout="constrained")
     pr.plots.forest(idata, catalog, ax=figure.add_subplot())
     with replacing(files["forest.png"]) as temporary:
         figure.savefig(temporary, format="png", dpi=150)

@@ -1,6 +1,6 @@
 """The columns that follow from a binary's seven basic ones."""
 
-from ..tables import Table
+from ..catalog.tables import Table
 from .cosmology import Cosmology
 
 

@@ -10,12 +10,12 @@ import h5py
 import numpy as np
 import xarray as xr
 
-from ..catalog import Catalog
+from ..catalog.catalog import Catalog
+from ..catalog.events import Event
+from ..catalog.tables import Table, as_table, is_numeric, split_events
 from ..errors import InputError, listing
-from ..events import Event
-from ..io.files import named_files, reading, unchanged
-from ..io.formats import Contents, read_contents
-from ..tables import Table, as_table, is_numeric, split_events
+from ..io.contents import Contents, read_contents
+from ..io.disk import named_files, reading, unchanged
 from .columns import completed
 from .cosmology import PLANCK15_LAL, Cosmology, as_cosmology
 from .priors import DefaultPrior
@@ -107,7 +107,7 @@ def _distance_prior(stored: str | None, given: Any, name: str) -> str:
 def _read(path: Path, label: Any, cosmology: Cosmology) -> tuple[Contents, dict[str, Table]]:
     """A file's tables by event. The name is empty if the file is one event."""
     with reading(path):
-        contents = read_contents(path, label)
+        contents = read_contents(path, label, usual_label="Overall_posterior")  # GWTC-1's combined analysis
         several = isinstance(contents.samples, xr.Dataset) and "event" in contents.samples.dims
         tables = split_events(contents.samples) if several else [("", contents.samples)]  # type: ignore[arg-type]
         return contents, {str(name): _converted(as_table(table), cosmology) for name, table in tables}

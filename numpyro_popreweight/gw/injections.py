@@ -8,10 +8,10 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ..catalog.injections import Injections
+from ..catalog.tables import Table
 from ..errors import InputError, listing
-from ..io.files import reading
-from ..selection import Injections
-from ..tables import Table
+from ..io.disk import reading
 from .columns import completed
 from .cosmology import PLANCK15_LAL, as_cosmology
 from .priors import DrawDensity

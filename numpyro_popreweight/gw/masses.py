@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions.constraints import nonnegative, positive, real, unit_interval
 
-from ..support import log_sum
+from ..numerics.support import log_sum
 from .distributions import (
     Bounded,
     BrokenPowerLaw,

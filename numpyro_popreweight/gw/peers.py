@@ -10,12 +10,12 @@ from unittest import mock
 import jax.numpy as jnp
 import numpy as np
 
+from ..catalog.tables import components
 from ..errors import InputError, require
 from ..inference_data import flat_draws, group, posterior_of
-from ..io.files import replacing
+from ..io.disk import replacing
 from ..population import Density
-from ..results import DRAWS, FIGURES
-from ..tables import components
+from ..results.groups import DRAWS, FIGURES
 
 
 def from_gwpopulation(

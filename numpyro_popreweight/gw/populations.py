@@ -8,8 +8,8 @@ import numpy as np
 from numpyro import deterministic, factor, sample
 from numpyro.distributions import Beta, Uniform
 
+from ..catalog.tables import Table
 from ..errors import InputError
-from ..tables import Table
 from .cosmology import PLANCK15_GWPOPULATION
 from .distributions import TruncatedNormal
 from .masses import BrokenPowerLawTwoPeaks, MassRatio, PowerLawPeak

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..catalog.priors import Prior
+from ..catalog.tables import Table
 from ..errors import InputError, listing
-from ..priors import Prior
-from ..tables import Table
 from .cosmology import PLANCK15_LAL, Cosmology, as_cosmology
 from .distributions import gauss_legendre
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions.constraints import positive, real
 
-from ..kernel.algebra import polynomial
+from ..compiler.algebra import polynomial
 from .cosmology import PLANCK15_GWPOPULATION, as_cosmology
 from .distributions import Bounded
 

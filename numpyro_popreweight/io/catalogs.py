@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..catalog import Catalog
+from ..catalog.catalog import Catalog
+from ..catalog.injections import Injections
+from ..catalog.tables import Table, as_table, distinct, split_events
 from ..errors import InputError, listing
-from ..selection import Injections
-from ..tables import Table, as_table, distinct, split_events
-from .files import named_files, reading, unchanged
-from .formats import Label, read_contents
+from .contents import Label, read_contents
+from .disk import named_files, reading, unchanged
 
 
 def read_catalog(

@@ -9,7 +9,7 @@ import xarray as xr
 
 from ..errors import InputError
 from ..inference_data import container, groups_of
-from .files import reading, replacing
+from .disk import reading, replacing
 
 FORMAT_VERSION = 1
 _VERSION_ATTRIBUTE = "popreweight_format"

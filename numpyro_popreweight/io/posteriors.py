@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ..catalog.tables import Table, as_table, is_numeric
 from ..errors import InputError
 from ..inference_data import container, dataset_of, posterior_of
-from ..tables import Table, as_table, is_numeric
-from .files import list_files, reading
-from .formats import Label, is_netcdf, read_contents
+from .contents import Label, is_netcdf, read_contents
+from .disk import list_files, reading
 from .netcdf import load
 
 _WEIGHT_COLUMNS = {"weights", "log_weight", "log_weights", "logwt"}

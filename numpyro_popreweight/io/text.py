@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..catalog.tables import Table, distinct
 from ..errors import InputError
-from ..tables import Table, distinct
 
 _SEPARATORS = ("\t", ";", "|", ",", " ", "\x1f")  # The last never occurs: it stands for a single column.
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eEdD][-+]?\d+)?")

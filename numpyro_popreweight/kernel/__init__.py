@@ -1,1 +1,1 @@
-"""Pure JAX: arrays and traced functions in, arrays out."""
+"""Weighing samples under hyper draws: the loops, their tiles and threads, and all that knows the device."""

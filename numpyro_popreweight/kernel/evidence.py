@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .compiled import padded
-from .graph import Node
-from .stages import Arrays, Stages, Terms
+from ..compiler.graph import Node
+from ..compiler.stages import Arrays, Stages, Terms
+from .executables import padded
 
 BLOCK = 128
 _BLOCKS_PER_PAGE = 256

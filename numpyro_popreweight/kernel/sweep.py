@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .algebra import bind_with_fast_exp, exp
-from .stages import Arrays, Stages, Terms
+from ..compiler.algebra import bind_with_fast_exp, exp
+from ..compiler.stages import Arrays, Stages, Terms
 
 _BLOCK = 16
 _matmul = partial(jnp.matmul, precision="highest")

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
-from ..catalog import as_names
+from ..catalog.catalog import as_names
+from ..catalog.events import Form
 from ..errors import InputError
-from ..events import Form
 from .core import Layout, Population
 from .density import Density, read_density
-from .model import read_model
+from .numpyro_model import read_model
 
 __all__ = ["Density", "Layout", "Population", "read_population"]
 

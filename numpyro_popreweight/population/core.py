@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..catalog import Catalog
+from ..catalog.catalog import Catalog
+from ..catalog.events import Event, Form, Samples
+from ..catalog.tables import Table
+from ..compiler import graph
+from ..compiler.graph import Node, evaluate, placeholder, placeholders
+from ..compiler.stages import Stages
 from ..errors import InputError, about, listing
-from ..events import Event, Form, Samples
-from ..kernel import graph
-from ..kernel.compiled import run
-from ..kernel.graph import Node, evaluate, placeholder, placeholders
-from ..kernel.stages import Stages
-from ..tables import Table
+from ..kernel.executables import run
 
 POSITION = "position in the catalog"
 """The covariate that picks an event out of a joint model's plate."""

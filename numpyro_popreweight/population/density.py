@@ -8,11 +8,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ..catalog import as_names
+from ..catalog.catalog import as_names
+from ..catalog.events import Form
+from ..compiler.graph import placeholder, placeholders
+from ..compiler.tracing import trace_per_sample
 from ..errors import InputError, about, case_hint, listing
-from ..events import Form
-from ..kernel.graph import placeholder, placeholders
-from ..kernel.tracing import trace_per_sample
 from .core import Layout, Population
 from .sites import survey, without_sites
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import logit
 
-from ..kernel.graph import Node, apply
+from ..compiler.graph import Node, apply
 
 # For each operation and each operand in turn: the operand, given the result and the other operand.
 _INVERSES: dict[str, tuple[Callable[..., Any], ...]] = {

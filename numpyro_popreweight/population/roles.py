@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from ..catalog.events import Form
+from ..compiler.graph import Node, placeholders
 from ..errors import InputError, case_hint, listing
-from ..events import Form
-from ..kernel.graph import Node, placeholders
 from .core import Layout
 from .sites import Site
 

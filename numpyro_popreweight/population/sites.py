@@ -10,11 +10,11 @@ import numpy as np
 from numpyro import distributions as dist
 from numpyro import handlers
 
+from ..catalog.events import Form
+from ..compiler.graph import placeholder
+from ..compiler.tracing import trace
 from ..errors import InputError
-from ..events import Form
-from ..kernel.graph import placeholder
-from ..kernel.tracing import trace
-from ..support import is_discrete
+from ..numerics.support import is_discrete
 
 _VALUED = ("sample", "param", "deterministic")
 

@@ -1,0 +1,1 @@
+"""What was measured: tables of samples, their default priors, and injections."""

@@ -1,0 +1,138 @@
+"""One table of samples with its default prior: an event, or the found injections."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError, about, case_hint, listing
+from .priors import Prior
+from .tables import Table, as_table, is_numeric, numeric_column, refuse_rows
+
+_NETCDF_NAME = re.compile(r"[\w\x80-\U0010ffff][^/\x00-\x1f\x7f]*(?<! )")
+
+
+class Form(NamedTuple):
+    """The shape and type of one row of a column."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class Samples(NamedTuple):
+    """What the weights are made from."""
+
+    table: Table
+    columns: Table
+    """The columns that the density reads. Rows of no weight hold another row's values, which cannot do harm."""
+    own_weights: np.ndarray
+    log_base: np.ndarray
+    """``log(own_weights / prior)``. Adding the population's log density gives the log weight."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """A description of a table, and the table itself or the way to load it."""
+
+    name: str
+    held: Table | None
+    load: Callable[[], Any] | None
+    size: int
+    forms: dict[str, Form]
+    """The numeric columns, other than the prior and the weights."""
+    prior: Prior
+    weights: str | None
+    covariates: dict[str, np.ndarray] = field(default_factory=dict)
+    total: float | None = None
+    """What the own weights are divided by. By default it is their sum."""
+
+    @classmethod
+    def describe(cls, name: str, source: Any, prior: Prior, weights: str | None, total: float | None = None) -> "Event":
+        """Read and check a table, or a function that loads one."""
+        with about(_label(name, total)):
+            table = as_table(source() if callable(source) else source)
+            forms = {
+                column: Form(x.shape[1:], x.dtype)
+                for column, x in table.items()
+                if is_numeric(x) and column not in (*prior.columns, weights)
+            }
+            if unsavable := [column for column in forms if not _NETCDF_NAME.fullmatch(column)]:
+                raise InputError(
+                    f"netCDF cannot store a column named {listing(unsavable)}. Rename it, without '/', "
+                    "a leading symbol or a trailing space."
+                )
+            load, size = source if callable(source) else None, len(next(iter(table.values())))
+            event = cls(name, table, load, size, forms, prior, weights, total=total)
+            own_weights = event.own_weights(table)
+            if prior.columns:
+                event._log_prior(table, (), own_weights)
+        return event
+
+    @property
+    def label(self) -> str:
+        """How messages name it."""
+        return _label(self.name, self.total)
+
+    def table(self) -> Table:
+        """All the columns, loaded now if they are not held."""
+        if self.held is not None or self.load is None:
+            return self.held or {}
+        with about(self.label):
+            table = as_table(self.load())
+            if any(len(table.get(column, ())) != self.size for column in self.forms):
+                raise InputError("its table has changed since the catalog was made. Make the catalog again.")
+        return table
+
+    def own_weights(self, table: Table) -> np.ndarray:
+        """The samples' weights before any reweighting."""
+        if self.weights is None:
+            return np.full(self.size, 1 / (self.total or self.size))
+        weights = numeric_column(table, self.weights, "the weights")
+        refuse_rows(
+            ~np.isfinite(weights) | (weights < 0),
+            f"the weights column {self.weights!r} is negative, NaN or infinite",
+            "If it holds log weights, exponentiate it.",
+        )
+        if not weights.any():
+            raise InputError(f"the weights column {self.weights!r} is zero in every row.")
+        return weights / (self.total or weights.sum())
+
+    def samples(self, parameters: Sequence[str], dtypes: Mapping[str, Any]) -> Samples:
+        """Prepare for a density in ``parameters`` that reads the columns in ``dtypes``."""
+        table = self.table()
+        with about(self.label):
+            if missing := [name for name in {*parameters, *dtypes} if name not in self.forms]:
+                raise InputError(
+                    f"the population needs the numeric column {listing(missing)}, but there is only "
+                    f"{listing(self.forms)}.{case_hint(missing, self.forms)}"
+                )
+            own_weights = self.own_weights(table)
+            live = own_weights > 0
+            rows = slice(None) if live.all() else np.where(live, np.arange(self.size), live.argmax())
+            for name in {*parameters, *dtypes}:
+                bad = ~np.isfinite(table[name][rows])
+                refuse_rows(bad, f"column {name!r} is NaN or infinite", "Drop or mend those rows.")
+            log_prior = self._log_prior(table, parameters, own_weights)
+        columns = {name: table[name][rows].astype(dtype, copy=False) for name, dtype in dtypes.items()}
+        with np.errstate(divide="ignore"):
+            return Samples(table, columns, own_weights, np.log(own_weights) - log_prior)
+
+    def _log_prior(self, table: Table, parameters: Sequence[str], own_weights: np.ndarray) -> np.ndarray:
+        log_prior = np.where(own_weights > 0, self.prior.log_density(table, parameters), 0)
+        refuse_rows(
+            log_prior == -np.inf,
+            f"the default prior ({self.prior!r}) is zero",
+            "Samples cannot come from where their prior is zero: check its bounds, its units and the event.",
+        )
+        refuse_rows(
+            ~np.isfinite(log_prior),
+            f"the default prior ({self.prior!r}) is negative, NaN or infinite",
+            "A logarithm belongs in log_prior=. A density such as Beta(0.5, 0.5) is infinite at a sample on its bound.",
+        )
+        return log_prior
+
+
+def _label(name: str, total: float | None) -> str:
+    return f"Event {name!r}" if total is None else "The injections"

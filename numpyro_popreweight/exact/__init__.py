@@ -1,0 +1,1 @@
+"""Exact answers. They import none of the code that they check."""

@@ -1,0 +1,1 @@
+"""The population's likelihood, and its posterior."""

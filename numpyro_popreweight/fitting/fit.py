@@ -1,0 +1,153 @@
+"""`fit`: the hyperposterior, from the events' separate posteriors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from ..catalog.catalog import Catalog, check_catalog
+from ..catalog.injections import Selection
+from ..compiler.tracing import precision
+from ..errors import InputError, about, listing, warn
+from ..inference_data import SAMPLE_DIMS, container, convergence, dataset_of
+from ..kernel.sweeper import Sweeper
+from ..numerics.streams import seed_of, stream
+from ..results.fit_record import FIT
+from ..reweighting.per_event import check_evidence
+from . import nuts
+from .likelihood import Cuts, Evaluation, Likelihood
+
+
+def fit(
+    model: Any,
+    catalog: Catalog,
+    *,
+    selection: Selection = None,
+    rng_key: Any = 0,
+    num_warmup: int = 500,
+    num_samples: int = 1000,
+    num_chains: int = 4,
+    rate: str | None = None,
+    cuts: Cuts | None = None,
+    progress: bool | None = None,
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    parameters: Sequence[str] | None = None,
+    nuts_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Run NUTS, in float64, on the model that `marginalize` makes.
+
+    Parameters
+    ----------
+    model, catalog, rng_key, progress, model_args, model_kwargs, parameters
+        As in `reweight`.
+    selection, rate
+        As in `marginalize`.
+    num_warmup, num_samples, num_chains
+        The draws of each chain, and the chains, which run in parallel.
+    cuts
+        `Cuts`. The default keeps the log-likelihood's variance below a tenth of the number of events, or 1 if that
+        is more. It excludes populations that leave about ten effective samples an event, where the likelihood is
+        all spikes. ``Cuts()`` cuts nothing.
+    nuts_options
+        ``target_accept_prob``, ``max_tree_depth``, ``dense_mass`` and the like, as in NumPyro.
+
+    Returns
+    -------
+    InferenceData or DataTree
+        ``posterior``; ``sample_stats``, with the likelihood's Monte Carlo error at each draw; ``log_likelihood``,
+        which is ``log Z - log ξ`` by event, for ``az.loo``; and ``population_fit``, the record that `reweight` and
+        `leave_out` read.
+
+    Warns
+    -----
+    ReweightingWarning
+        If the chains did not converge, the posterior reaches a cut, or the likelihood is too noisy.
+    """
+    check_catalog(catalog)
+    if min(num_samples, num_chains) < 1 or num_warmup < 0:
+        raise InputError("num_samples and num_chains must be at least 1, and num_warmup at least 0.")
+    cuts = Cuts(max_variance=max(1, len(catalog) / 10)) if cuts is None else cuts
+    seed = seed_of(rng_key)
+    with precision("float64", forget=True):
+        likelihood = Likelihood(model, catalog, selection, rate, cuts, model_args, model_kwargs, parameters)
+        key = jax.random.key(stream(seed, "fit").integers(2**63))
+        try:
+            draws = nuts.sample(
+                likelihood, key, num_warmup, num_samples, num_chains, progress, dict(nuts_options or {})
+            )
+        except nuts.NoStartingPoint as failure:
+            raise _no_start(likelihood, jax.tree.map(np.asarray, failure.args[0])) from None
+        hyper, terms, stats = draws
+        near_cut = float(np.mean(np.asarray(cuts.closeness(terms)) > 0.5))
+
+    by_event: dict[str, Any] = {"dims": (*SAMPLE_DIMS, "event"), "event": catalog.names}
+    remembered = dataset_of({name: getattr(terms, name) for name in Evaluation._fields[:2]}, **by_event)
+    remembered["log_selection"] = SAMPLE_DIMS, terms.log_selection
+    remembered.attrs = {"version": version("numpyro-popreweight"), "seed": " ".join(map(str, seed))}
+    remembered.attrs |= {"cuts": repr(cuts), "fraction_near_cut": near_cut}
+    groups = {
+        "posterior": dataset_of(hyper),
+        "sample_stats": dataset_of(stats | {name: getattr(terms, name) for name in Evaluation._fields[3:]}),
+        "log_likelihood": dataset_of({"events": terms.log_evidence - terms.log_selection[..., None]}, **by_event),
+        FIT: remembered,
+    }
+    if concerns := [*_sampling_concerns(groups), *_error_concerns(terms, catalog, cuts, near_cut)]:
+        warn("\n".join(concerns))
+    return container(groups)
+
+
+def _sampling_concerns(groups: dict[str, xr.Dataset]) -> Iterator[str]:
+    figures = convergence(groups["posterior"])
+    bad = figures[~((figures["r_hat"] < 1.05) & (figures["ess"] >= 100))]
+    if len(bad):
+        yield (
+            f"The chains did not converge for {listing(bad.index)}: R-hat reaches {bad['r_hat'].max():.2f} "
+            f"(limit 1.05) and the ESS falls to {bad['ess'].min():.0f} (limit 100). Raise num_warmup and num_samples."
+        )
+    if (diverged := float(groups["sample_stats"]["diverging"].mean())) > nuts.MOST_DIVERGENCES:
+        yield (
+            f"{diverged:.0%} of the transitions diverged, so the chains may miss part of the posterior. The usual "
+            "causes are a cut, a hard edge or a NaN in the density; else try nuts_options={'target_accept_prob': 0.95}."
+        )
+
+
+def _error_concerns(terms: Evaluation, catalog: Catalog, cuts: Cuts, near_cut: float) -> Iterator[str]:
+    total = terms.log_likelihood_variance
+    worst = total >= np.quantile(total, 0.9)
+    shares = terms.log_evidence_variance[worst].mean(0)
+    if shares.sum() < total[worst].mean() / 2:
+        remedy = "Most of the error is the selection's: use more injections."
+    else:
+        remedy = f"Use more samples, above all for {listing(np.array(catalog.names)[np.argsort(-shares)[:3]])}."
+    if near_cut > 0.01:
+        yield (
+            f"The posterior is cut: {near_cut:.0%} of the draws are within a factor of 2 of {cuts}. Populations beyond "
+            f"that, usually narrower ones, are excluded because the samples cannot resolve them. {remedy}"
+        )
+    elif np.mean(total > 1) > 0.5:
+        yield f"The log-likelihood is noisy: its median variance is {np.median(total):.1f} (limit 1). {remedy}"
+
+
+def _no_start(likelihood: Likelihood, hyper: dict[str, np.ndarray]) -> InputError:
+    """Find out which event keeps the likelihood from being finite."""
+    population, count = likelihood.population, len(next(iter(hyper.values())))
+    sweeper = Sweeper(population.stages, hyper, count, [event.size for event in likelihood.events])
+    empty = {}
+    for position, event in enumerate(likelihood.events):
+        samples, covariates = population.samples(event), population.covariates(event, position)
+        log_evidence = sweeper.weigh(samples, covariates).log_evidence
+        with about(f"NUTS found no starting point. {event.label}"):
+            check_evidence(sweeper, samples, covariates, log_evidence, may_be_empty=True)
+        empty[event.name] = np.mean(log_evidence == -np.inf)
+    culprits = [name for name, fraction in empty.items() if fraction == max(empty.values()) > 0]
+    cause = (
+        f"Most often, all samples of {listing(culprits)} lay outside the population's support. Check the units, widen "
+        "the model's bounds, or leave such events out."
+        if culprits
+        else "Every event's evidence is finite, so check the selection function, the rate and the hyperprior."
+    )
+    return InputError(f"NUTS found no starting point with a finite likelihood and gradient. {cause}")

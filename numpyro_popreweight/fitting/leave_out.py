@@ -1,0 +1,56 @@
+"""`leave_out`: the hyperposterior without some events, by importance resampling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..catalog.catalog import as_names
+from ..errors import InputError, listing, warn
+from ..inference_data import SAMPLE_DIMS, container, groups_of, pareto_k, posterior_of
+from ..numerics.streams import seed_of, stream
+from ..numerics.weighted import kish, normalised, systematic
+from ..results.diagnostics import resampling_concern
+from ..results.fit_record import FIT, Record, aligned
+
+
+def leave_out(idata: Any, events: Sequence[str], rng_key: Any = 0) -> Any:
+    """The result of `fit` as if some events had not been in it, with no refit.
+
+    Each hyper draw is resampled with weight ``Π ξ / Z_i`` over those events (Callister 2021, Eq. 3). `reweight`
+    treats them as new events afterwards. A fitted rate still counts them: only their measurements are forgotten.
+
+    Returns
+    -------
+    InferenceData or DataTree
+        The groups ``posterior``, ``log_likelihood`` and ``population_fit``. The posterior's attributes ``pareto_k``
+        and ``ess`` describe the weights.
+
+    Warns
+    -----
+    ReweightingWarning
+        If the weights are too uneven, so that a refit is needed.
+    """
+    groups, posterior, names = groups_of(idata), posterior_of(idata), list(dict.fromkeys(as_names(events)))
+    fitted = Record.of_fit(groups, posterior)
+    if fitted is None:
+        raise InputError("leave_out needs each event's log Z, which only a result of fit records.")
+    if unknown := [name for name in names if name not in fitted.log_evidence]:
+        raise InputError(f"The fit has no event {listing(unknown)}. It has {listing(fitted.log_evidence)}.")
+    if not names:
+        raise InputError("Name at least one event to leave out.")
+    weights = normalised(np.sum([fitted.log_selection - fitted.log_evidence[name] for name in names], axis=0))
+    shape = tuple(posterior.sizes[dim] for dim in SAMPLE_DIMS)
+    chosen = np.unravel_index(systematic(stream(seed_of(rng_key), "leave_out"), weights).reshape(shape), shape)
+
+    def resampled(dataset: xr.Dataset) -> xr.Dataset:
+        indexers = {dim: xr.Variable(("c", "d"), index) for dim, index in zip(SAMPLE_DIMS, chosen, strict=True)}
+        picked = aligned(dataset, posterior).drop_vars(SAMPLE_DIMS).isel(indexers).rename(c="chain", d="draw")
+        return picked.assign_coords({dim: posterior[dim].values for dim in SAMPLE_DIMS})
+
+    kept = {name: resampled(groups[name]).drop_sel(event=names) for name in ("log_likelihood", FIT) if name in groups}
+    ess, k = kish(weights), pareto_k(weights)
+    if concern := resampling_concern(ess, k, len(weights)):
+        warn(f"Leaving out {listing(names)} changes too much for resampling: {concern}. Refit without them.")
+    return container({"posterior": resampled(posterior).assign_attrs(pareto_k=k, ess=ess), **kept}, like=idata)

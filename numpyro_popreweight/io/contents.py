@@ -1,0 +1,148 @@
+"""The tables that a file holds, whichever program wrote it."""
+
+import gzip
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+import xarray as xr
+
+from ..catalog.tables import Table, as_table
+from ..errors import InputError, listing
+from .disk import HDF5_SUFFIXES
+from .netcdf import read_tree
+from .text import read_text
+
+Label = str | Sequence[str] | None
+
+
+class Contents(NamedTuple):
+    """A file's samples, and what it says about them."""
+
+    samples: Table | xr.Dataset
+    label: str = ""
+    priors: Mapping[str, Any] = {}
+    """By parameter: bilby's description, as a dict or as text."""
+    scalars: Mapping[str, Any] = {}
+    comments: Sequence[str] = ()
+
+
+def read_contents(path: Path, label: Label = None, label_column: str | None = None, usual_label: str = "") -> Contents:
+    """Read a file by its extension.
+
+    ``label`` chooses among several analyses: the first one that the file has. With none, ``usual_label`` does.
+    """
+    suffix = Path(path.name.removesuffix(".gz")).suffix.lower()
+    if is_netcdf(path):
+        tree = read_tree(path)
+        return Contents(
+            tree["posterior"].to_dataset() if "posterior" in tree.children else _with_event_dimension(tree.to_dataset())
+        )
+    if suffix in HDF5_SUFFIXES:
+        with h5py.File(path) as file:
+            return _from_tree(file, label, usual_label)
+    if suffix == ".json":
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            tree = json.load(file)
+        if not isinstance(tree, dict):
+            raise InputError(
+                "a JSON file must be a bilby or PESummary result, or an object with a list for each column."
+            )
+        return _from_tree(tree, label, usual_label)
+    if suffix in (".npz", ".npy"):
+        arrays = np.load(path, allow_pickle=False)
+        if isinstance(arrays, np.ndarray):
+            return Contents(as_table(arrays))
+        with arrays:
+            return _from_tree(dict(arrays), label, usual_label)
+    if suffix in (".xlsx", ".xls", ".ods", ".parquet"):
+        raise InputError(f"{suffix} files are not read. Save it as CSV.")
+    text = read_text(path, label_column)
+    return Contents(text.table, comments=text.comments)
+
+
+def is_netcdf(path: Path) -> bool:
+    """Whether xarray should read it. ArviZ files are often named ``.h5``."""
+    if path.suffix.lower() in HDF5_SUFFIXES[:3] and h5py.is_hdf5(path):
+        with h5py.File(path) as file:
+            return "_NCProperties" in file.attrs
+    return path.suffix.lower() in HDF5_SUFFIXES
+
+
+def _with_event_dimension(dataset: xr.Dataset) -> xr.Dataset:
+    """Turn a variable per event, with named parameters along one dimension, into a variable per parameter."""
+    dims = [dim for dim in ("param", "parameter") if dim in dataset.coords and dataset[dim].dtype.kind in "OUS"]
+    return dataset.to_dataarray("event").to_dataset(dims[0]) if dims and "event" not in dataset.dims else dataset
+
+
+def _from_tree(tree: Any, label: Label, usual_label: str) -> Contents:
+    """Find the samples in an HDF5 file or its like in nested dicts."""
+    posterior = tree.get("posterior")
+    if isinstance(posterior, Mapping):
+        if "hyperparameter_samples" in posterior:  # popsummary
+            return Contents(_named_columns(tree.attrs["hyperparameters"], posterior["hyperparameter_samples"]))
+        priors = tree.get("priors", {})  # bilby
+        priors = json.loads(priors[()]) if isinstance(priors, h5py.Dataset) else priors
+        return _columns(posterior.get("content", posterior))._replace(priors=priors or {})
+    if analyses := _analyses(tree):
+        label = _choose(list(analyses), label, usual_label)
+        stored = tree[label].get("priors", {}).get("analytic", {}) if isinstance(tree.get(label), Mapping) else {}
+        parts = [_one_table(part) for part in analyses[label]]
+        table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return Contents(table, label, {name: _text(np.ravel(value)[0]) for name, value in stored.items()})
+    return _columns(tree)
+
+
+def _analyses(tree: Any) -> dict[str, list[Any]]:
+    """Each labelled analysis, as its chains: PESummary's two nestings, or tables at the root, other than a prior's."""
+    found = {}
+    for name, node in tree.items():
+        if _is_table(node) and not name.endswith("prior"):
+            found[name] = [node]
+        elif isinstance(node, Mapping) and name == "posterior_samples":
+            found |= {label: [samples] for label, samples in node.items()}
+        elif isinstance(node, Mapping) and "posterior_samples" in node:
+            found[name] = [node["posterior_samples"]]
+        elif isinstance(node, Mapping) and "mcmc_chains" in node:
+            found[name] = list(node["mcmc_chains"].values())
+    return found
+
+
+def _choose(labels: list[str], wanted: Label, usual: str) -> str:
+    if wanted is None and (len(labels) == 1 or usual in labels):
+        return labels[0] if len(labels) == 1 else usual
+    present = [label for label in ([wanted] if isinstance(wanted, str) else wanted or ()) if label in labels]
+    if not present:
+        raise InputError(f"it holds the analyses {listing(labels)}. Choose one with label= (--label); got {wanted!r}.")
+    return present[0]
+
+
+def _is_table(node: Any) -> bool:
+    return (
+        "parameter_names" in node if isinstance(node, Mapping) else bool(getattr(getattr(node, "dtype", 0), "names", 0))
+    )
+
+
+def _one_table(node: Any) -> Table:
+    return _named_columns(node["parameter_names"], node["samples"]) if isinstance(node, Mapping) else as_table(node[()])
+
+
+def _named_columns(names: Any, rows: Any) -> Table:
+    return as_table(dict(zip(map(_text, names), np.asarray(rows).T, strict=True)))
+
+
+def _columns(group: Mapping[str, Any]) -> Contents:
+    """A group of arrays. Single values are not columns."""
+    arrays = {name: np.asarray(node) for name, node in group.items() if not isinstance(node, Mapping)}
+    longest = max((len(x) for x in arrays.values() if x.ndim), default=0)
+    if not longest:
+        raise InputError(f"it holds no samples in a known layout. It has {listing(group)}.")
+    scalars = {name: x.item() for name, x in arrays.items() if x.size == 1 and (longest > 1 or not x.ndim)}
+    return Contents(as_table({name: x for name, x in arrays.items() if name not in scalars}), scalars=scalars)
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)

@@ -1,0 +1,117 @@
+"""Running the kernel over all hyper draws for one event."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..catalog.events import Samples
+from ..compiler.stages import Stages, Terms
+from ..compiler.tracing import precision
+from .executables import compiled, for_each_row, padded
+from .sweep import Lanes, Rows, Swept, Tiling, in_range, sweep
+from .tiles import first_equal, seat, tilings
+
+_HELD_TERM_BYTES = 2**28
+
+
+class Weighed(NamedTuple):
+    """One event under each hyper draw, and its marginal weights by batch of draws."""
+
+    row: np.ndarray
+    log_evidence: np.ndarray
+    ess: np.ndarray
+    marginal: np.ndarray
+
+
+class Sweeper:
+    """A population and its hyper draws, ready for events of the given lengths. Threads may share it."""
+
+    def __init__(
+        self, stages: Stages, hyper: dict[str, np.ndarray], count: int, sizes: list[int], calls: int = 1
+    ) -> None:
+        self.stages, self.count = stages, count
+        self.hyper = {name: hyper[name] for name in stages.hyper}
+        self._dtype = stages.log_density.dtype
+        self._first_equal = first_equal(self.hyper, count)
+        self._seating = seat(self._first_equal)
+        self._term_bytes = sum(math.prod(node.shape) * node.dtype.itemsize for node in stages.draw_terms)
+        self._tilings = tilings(sizes, len(self._seating.source), self._term_bytes, calls)
+        self._held: dict[tuple[int, bytes], Terms] = {}
+        self._lock = threading.Lock()
+
+    def warm_up(self) -> None:
+        """Compute the first per-draw terms, which one thread can do while another compiles the sweep."""
+        lanes = self._tilings[max(self._tilings)].lanes
+        self._terms(self._seating.source[:lanes], lanes, hold=True)
+
+    def weigh(
+        self,
+        samples: Samples,
+        covariates: dict[str, np.ndarray],
+        uniforms: np.ndarray | None = None,
+        draws: np.ndarray | None = None,
+        map_calls: Callable[..., Iterable[Any]] = map,
+    ) -> Weighed:
+        """Draw a row for each uniform: under each hyper draw in turn, or under those numbered in ``draws``."""
+        size, seats = len(samples.log_base), self._seating.seats_per_lane
+        tiling = self._tilings[size]
+        seating = self._seating if draws is None else seat(self._first_equal[draws], seats)
+        share = np.bincount(seating.lane) / self.count
+        seated = np.zeros((len(share), seats), self._dtype)
+        if uniforms is not None:
+            seated[seating.lane, seating.seat] = np.minimum(uniforms, 1 - np.finfo(self._dtype).epsneg)
+
+        offset = samples.log_base[samples.own_weights > 0].mean()
+        log_base = np.full(tiling.capacity, -np.inf, self._dtype)
+        log_base[:size] = samples.log_base - offset
+        columns = {name: padded(x, tiling.capacity) for name, x in samples.columns.items()}
+        rows = Rows(columns, log_base, covariates, np.int32(-(-size // tiling.chunk)))
+
+        def call(start: int) -> Swept:
+            part = slice(start, start + tiling.lanes)
+            swept = self._call(rows, tiling, seating.source[part], share[part], seated[part], hold=draws is None)
+            return swept._replace(marginal=np.roll(swept.marginal[:, :size], start // tiling.width, axis=0))
+
+        by_lane, marginal = [], np.zeros((tiling.batches, size))
+        for swept in map_calls(call, range(0, len(share), tiling.lanes)):
+            by_lane.append(swept[:2])
+            marginal += swept.marginal
+        row, sums = (np.concatenate(parts)[seating.lane] for parts in zip(*by_lane, strict=True))
+        total, squares, shift = sums.astype(float).T
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return Weighed(
+                row[np.arange(self.count), seating.seat], np.log(total) + shift + offset, total**2 / squares, marginal
+            )
+
+    def _call(
+        self, rows: Rows, tiling: Tiling, source: np.ndarray, share: np.ndarray, uniforms: np.ndarray, hold: bool
+    ) -> Swept:
+        used = len(source)
+        share = np.concatenate([share, np.zeros(tiling.lanes - used)]).astype(self._dtype)
+        shapes = tuple(jax.ShapeDtypeStruct((tiling.lanes, *x.shape), x.dtype) for x in self.stages.draw_terms)
+        lanes = Lanes(shapes, share, padded(uniforms, tiling.lanes), np.int32(-(-used // tiling.width)))
+        with precision(self._dtype):
+            terms = None
+            for rescale in (False, True):
+                kernel = compiled(sweep, rows, lanes, stages=self.stages, tiling=tiling, rescale=rescale)
+                terms = terms or self._terms(source, tiling.lanes, hold)
+                swept = Swept(*map(np.asarray, kernel(rows, lanes._replace(terms=terms))))
+                if in_range(swept)[:used].all():
+                    break
+        return swept
+
+    def _terms(self, source: np.ndarray, lanes: int, hold: bool) -> Terms:
+        def compute() -> Terms:
+            with precision(self._dtype):
+                hyper = {name: x[source] for name, x in self.hyper.items()}
+                return jax.device_put(for_each_row(self.stages.draw_terms, "hyper", hyper, lanes))
+
+        key = lanes, source.tobytes()
+        with self._lock:
+            if hold and key not in self._held and sum(n for n, _ in self._held) * self._term_bytes < _HELD_TERM_BYTES:
+                self._held[key] = compute()
+        return self._held[key] if key in self._held else compute()

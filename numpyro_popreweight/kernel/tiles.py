@@ -1,0 +1,75 @@
+"""The shapes that events and hyper draws are packed into."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .sweep import Tiling
+
+# By device: the weights in one step of the inner loop, the hyper draws in a tile, and the weights held for a tile.
+TILE_SIZES = {"cpu": (2**13, 2**5, 2**22), "accelerator": (2**23, 2**10, 2**26)}
+_MOST_LANES = 4096
+_WEIGHTS_PER_CALL = 2**28
+_TERM_BYTES_PER_CALL = 2**26
+_ROWS_WORTH_A_COMPILATION = 10**7
+
+
+class Seating(NamedTuple):
+    """Where each hyper draw is worked on. Equal draws share a lane, so their density is evaluated once."""
+
+    lane: np.ndarray
+    seat: np.ndarray
+    source: np.ndarray
+    """For each lane, a draw that it holds."""
+    seats_per_lane: int
+
+
+def first_equal(hyper: dict[str, np.ndarray], count: int) -> np.ndarray:
+    """For each draw, the first draw with the same values."""
+    values = np.hstack([np.zeros((count, 1)), *(x.reshape(count, -1) for x in hyper.values())])
+    rows = np.ascontiguousarray(values).view(f"V{values.itemsize * values.shape[1]}").ravel()
+    _, first, inverse = np.unique(rows, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def seat(draws: np.ndarray, seats_per_lane: int | None = None) -> Seating:
+    """Give each entry a lane and a seat. Entries with the same number fill a lane before they start another."""
+    distinct, group, counts = np.unique(draws, return_inverse=True, return_counts=True)
+    # A seat costs a few per cent of a lane.
+    seats = seats_per_lane or min(
+        (2**n for n in range(7)), key=lambda seats: np.ceil(counts / seats).sum() * (1 + seats / 25)
+    )
+    rank = np.empty_like(group)
+    rank[np.argsort(group, kind="stable")] = np.arange(len(draws)) - np.repeat(np.cumsum(counts) - counts, counts)
+    lanes = -(-counts // seats)
+    return Seating((np.cumsum(lanes) - lanes)[group] + rank // seats, rank % seats, np.repeat(distinct, lanes), seats)
+
+
+def tilings(sizes: Sequence[int], lanes: int, term_bytes: int, calls: int = 1) -> dict[int, Tiling]:
+    """A tiling for each length of event, with at least ``calls`` calls an event. Each distinct one is compiled."""
+    step, widest, held = TILE_SIZES["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+    counts = Counter(map(_capacity, sizes))
+    chosen: dict[int, Tiling] = {}
+    tiling = None
+    for capacity in sorted(counts, reverse=True):
+        shorter = sum(count for length, count in counts.items() if length <= capacity)
+        if tiling is None or shorter * (tiling.capacity - capacity) > _ROWS_WORTH_A_COMPILATION:
+            most = min(_MOST_LANES, _WEIGHTS_PER_CALL // capacity, _TERM_BYTES_PER_CALL // max(term_bytes, 1))
+            per_call = min(_power_of_two(max(-(-lanes // calls), 16)), _power_of_two(most + 1) // 2 or 1)
+            width = min(widest, per_call, _power_of_two(held // capacity + 1) // 2 or 1)
+            tiling = Tiling(
+                capacity, min(capacity, step // width, 2**13), per_call, width, 8 if capacity <= 2**18 else 1
+            )
+        chosen[capacity] = tiling
+    return {size: chosen[_capacity(size)] for size in set(sizes)}
+
+
+def _capacity(size: int) -> int:
+    return _power_of_two(max(size, 32)) if size <= 2**20 else -(-size // 2**20) * 2**20
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,1 @@
+"""Arithmetic that every room shares: weights, random streams and supports."""

@@ -1,0 +1,179 @@
+"""Point estimates and intervals for each event."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..catalog.catalog import Catalog, as_names
+from ..catalog.tables import components
+from ..errors import InputError, listing
+from ..inference_data import SAMPLE_DIMS, group
+from ..numerics.weighted import moments
+from .estimators import Marginal
+from .groups import DRAWS, derived_names, figures_of, stored_name, weighted_tables
+
+_COLUMNS = ["mean", "sd", "median", "mode", "eti_low", "eti_high", "hdi_low", "hdi_high", "hdi_intervals"]
+_ERRORS = [f"mcse_{name}" for name in _COLUMNS[:-1]]
+
+
+class Quantity(NamedTuple):
+    """One number of one event, as samples with weights after and, if it has them, before reweighting."""
+
+    event: str
+    name: str
+    values: np.ndarray
+    after: np.ndarray
+    before: np.ndarray | None
+
+    def marginal(self) -> Marginal | None:
+        """Its reweighted distribution, or None if it has no weight or is NaN."""
+        live = self.after > 0
+        return Marginal(self.values, self.after) if live.any() and np.isfinite(self.values[live]).all() else None
+
+
+def summary(
+    idata: Any, catalog: Catalog | None = None, prob: float = 0.9, *, var_names: Sequence[str] | None = None
+) -> pd.DataFrame:
+    """Summarise each event's reweighted posterior.
+
+    With the catalog, this uses the marginal weights, which are less noisy than the draws. Derived sites, and
+    everything if the catalog is left out, come from the draws.
+
+    Returns
+    -------
+    DataFrame
+        By event and parameter:
+
+        - ``mean``, ``sd``, ``median``, ``mode``
+        - ``eti_low``, ``eti_high``: the equal-tailed interval that holds ``prob``
+        - ``hdi_low``, ``hdi_high``, ``hdi_intervals``: the outer ends of the highest-density region, and the number
+          of intervals in it, which `hdi` gives
+        - ``mcse_mean`` and so on: their Monte Carlo errors, from the finite samples and the finite hyper draws
+        - ``original_mean``, ``original_sd``, and ``shift``: the change of the mean, in original standard deviations
+    """
+    _check_probability(prob)
+    figures = figures_of(idata)
+    with np.errstate(all="ignore"):
+        from_draws, from_samples = (
+            (figures[key] / figures["sd"]).fillna(0).to_pandas() for key in ("draw_mcse", "sample_mcse")
+        )
+    relative = {
+        (event, name): x
+        for event, row in zip(from_draws.index, from_draws.values, strict=True)
+        for name, x in zip(from_draws, row, strict=True)
+    }
+    worst_draws, worst_samples = from_draws.max(axis=1).to_dict(), from_samples.max(axis=1).to_dict()
+    levels, rows = np.array([0.5, (1 - prob) / 2, (1 + prob) / 2]), {}
+    for quantity in quantities(idata, catalog, var_names):
+        key, marginal = (quantity.event, quantity.name), quantity.marginal()
+        rows[key] = [np.nan] * (len(_COLUMNS) + len(_ERRORS) + 2)
+        if marginal is None:
+            continue
+        (median, *eti), (median_error, *eti_errors) = marginal.quantile(levels), marginal.quantile_error(levels)
+        region = marginal.hdi(prob)
+        ends = region.ravel()[[0, -1]]
+        errors = [marginal.mean_error, marginal.sd_error(), median_error, marginal.mode_error(), *eti_errors]
+        # The weights show the samples' error and the draws show their own. The other part is added here.
+        other = (
+            worst_samples[quantity.event] if quantity.before is None else relative.get(key, worst_draws[quantity.event])
+        )
+        original = (np.nan, np.nan) if quantity.before is None else moments(quantity.values, quantity.before)[:2]
+        rows[key] = [
+            *(marginal.mean, marginal.sd, median, marginal.mode(), *eti, *ends, len(region)),
+            *np.hypot([*errors, *marginal.hdi_error(ends)], other * marginal.sd),
+            *original,
+        ]
+    index = pd.MultiIndex.from_tuples(rows, names=["event", "parameter"])
+    table = pd.DataFrame(list(rows.values()), index, [*_COLUMNS, *_ERRORS, "original_mean", "original_sd"])
+    varies = table["original_sd"] > 1e-12 * table["original_mean"].abs()
+    return table.assign(shift=(table["mean"] - table["original_mean"]) / table["original_sd"].where(varies, np.inf))
+
+
+def hdi(idata: Any, catalog: Catalog | None, name: str, prob: float = 0.9) -> dict[str, np.ndarray]:
+    """Each event's highest-density region for one parameter, as rows of (low, high): one for each separate mode."""
+    _check_probability(prob)
+    marginals = {quantity.event: quantity.marginal() for quantity in one_quantity(idata, catalog, name)}
+    return {event: marginal.hdi(prob) if marginal else np.empty((0, 2)) for event, marginal in marginals.items()}
+
+
+def bayes_estimate(
+    idata: Any, name: str, loss: str | Callable[[Any, Any], Any] = "squared", *, catalog: Catalog | None = None
+) -> pd.Series:
+    """For each event, the decision about ``name`` that has the least expected loss.
+
+    ``loss`` is ``"squared"`` (giving the mean), ``"absolute"`` (the median), or ``loss(theta, decision)`` for an array
+    of values and one decision, which is sought within the range of the values. With ``catalog``, the expectation
+    uses the marginal weights instead of the draws.
+    """
+    rules = {"squared": lambda x: x.mean, "absolute": lambda x: float(x.quantile(np.array(0.5)))}
+    if not callable(loss) and loss not in rules:
+        raise InputError(f"loss must be 'squared', 'absolute' or a function loss(theta, decision), not {loss!r}.")
+    rule = (lambda x: _least_loss(x, loss)) if callable(loss) else rules[loss]
+    marginals = {quantity.event: quantity.marginal() for quantity in one_quantity(idata, catalog, name)}
+    return pd.Series({event: rule(x) if x else np.nan for event, x in marginals.items()}, name=name).rename_axis(
+        "event"
+    )
+
+
+def quantities(idata: Any, catalog: Catalog | None, names: Sequence[str] | None = None) -> Iterator[Quantity]:
+    """Every number of every event, or those named. A name is a variable, or an element such as ``"v[0]"``."""
+    draws, derived = group(idata, DRAWS), derived_names(idata)
+    if not {"event", *SAMPLE_DIMS} <= set(draws.dims):
+        raise InputError("The result has lost its chain, draw or event dimension. Use it whole, with catalog.select.")
+    arrays = {
+        str(name): x.transpose("event", *SAMPLE_DIMS, ...).values for name, x in draws.items() if "event" in x.dims
+    }
+    labels = {name: components(name, x.shape[3:]) for name, x in arrays.items()}
+    wanted = set(labels if names is None else as_names(names))
+    if unknown := wanted.difference(labels, *labels.values()):
+        raise InputError(f"The result has no variable {listing(unknown)}. It has {listing(labels, 30)}.")
+    chosen = [(name, i, label) for name in labels for i, label in enumerate(labels[name]) if {name, label} & wanted]
+    positions = {str(event): i for i, event in enumerate(draws["event"].values)}
+    tables: Any = ((event, {}, None) for event in positions) if catalog is None else weighted_tables(idata, catalog)
+    for event, table, after in tables:
+        before = None if catalog is None else catalog.events[event].own_weights(table)
+        columns = {
+            stored_name(column): x for column, x in table.items() if column not in derived and x.dtype.kind in "biuf"
+        }
+        for name, element, label in chosen:
+            if name in columns:
+                yield Quantity(event, label, columns[name].reshape(len(after), -1)[:, element], after, before)
+            else:
+                values = arrays[name][positions[event]].reshape(-1, len(labels[name]))[:, element]
+                yield Quantity(event, label, values, np.isfinite(values) / len(values), None)
+
+
+def one_quantity(idata: Any, catalog: Catalog | None, name: str) -> Iterator[Quantity]:
+    """One number of every event."""
+    for quantity in quantities(idata, catalog, [name]):
+        if quantity.name != name:
+            raise InputError(f"{name!r} is an array. Name one element, such as {quantity.name!r}.")
+        yield quantity
+
+
+def _least_loss(marginal: Marginal, loss: Callable[[Any, Any], Any]) -> float:
+    """Search a grid of quantiles and then finer ones, because a loss may have steps and several minima."""
+
+    def risk(decision: float) -> float:
+        try:
+            losses = loss(marginal.values, decision)
+        except ValueError as error:
+            raise InputError(
+                f"loss must work on an array of theta: use np.where in place of `if`. ({error})"
+            ) from error
+        return marginal.weights @ np.asarray(losses, float)
+
+    candidates = marginal.quantile(np.linspace(0, 1, 65))
+    for _ in range(4):
+        candidates = np.unique(candidates)
+        best = int(np.argmin([risk(decision) for decision in candidates]))
+        decision, neighbours = candidates[best], candidates.take([best - 1, best + 1], mode="clip")
+        candidates = np.append(np.linspace(neighbours[0], neighbours[1], 13), decision)
+    return float(decision)
+
+
+def _check_probability(prob: float) -> None:
+    if not 0 < prob < 1:
+        raise InputError(f"prob must lie between 0 and 1, as 0.9 does; got {prob}.")

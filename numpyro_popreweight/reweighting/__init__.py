@@ -1,0 +1,1 @@
+"""Each event's posterior given the population, and catalogs predicted from it."""

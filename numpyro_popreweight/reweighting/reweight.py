@@ -1,0 +1,238 @@
+"""`reweight`: each event's posterior given the fitted population."""
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from importlib.metadata import version
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from ..catalog.catalog import Catalog, as_names, check_catalog
+from ..catalog.events import Form
+from ..catalog.injections import Injections, Selection, check_selection, log_detected
+from ..catalog.tables import Table, components
+from ..compiler.graph import placeholder, placeholders
+from ..compiler.tracing import precision, trace
+from ..errors import InputError, listing
+from ..inference_data import container, flat_draws, groups_of, posterior_of
+from ..kernel.executables import for_each_row
+from ..kernel.workers import Portable
+from ..numerics.streams import seed_of
+from ..population import Density, Layout, Population, read_population
+from ..population.core import POSITION
+from ..results.diagnostics import warn_if_unreliable
+from ..results.fit_record import Record, check_against_joint_fit, events_outside
+from .collector import Collector
+from .dispatch import reweight_each
+from .per_event import Reweighter, Task, weigh_injections
+
+
+def reweight(
+    idata: Any,
+    model: Any,
+    catalog: Catalog,
+    *,
+    rng_key: Any = 0,
+    new_events: Sequence[str] | None = None,
+    selection: Selection = None,
+    dtype: Any = "float64",
+    on_empty: Literal["raise", "nan"] = "raise",
+    executor: Executor | None = None,
+    progress: bool | None = None,
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    parameters: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    log_evidence: str | None = None,
+) -> Any:
+    """Add each event's posterior given the population to a fit.
+
+    For each hyper draw Λ, one of the event's samples θ is drawn with probability proportional to
+    ``p(θ|Λ) / prior(θ)`` (Callister 2021, LIGO-T2100301). Together they are draws from the joint posterior.
+
+    Parameters
+    ----------
+    idata
+        The population's fit: an InferenceData, DataTree, ``MCMC`` or Dataset, or a DataFrame or dict of draws.
+    model
+        A NumPyro model, of one event or of a joint fit, or a `Density`.
+    catalog
+        The events.
+    rng_key
+        An int or a JAX key. An event's draws depend on it and on that event's name and samples, not on the others.
+    new_events
+        The events that the fit did not include. A result of `fit` knows this itself.
+    selection
+        Needed for new events only: `Injections`, a function from ``hyper`` to log ξ, or False if every event is
+        detected. A result of `fit` has its own.
+    dtype
+        ``"float64"``, or the faster ``"float32"``. JAX's own setting is left as it is.
+    on_empty
+        What to do where none of an event's samples has any weight: ``"raise"``, or store ``"nan"``.
+    executor
+        Any ``concurrent.futures.Executor``, to spread the events over. The default is a thread for each core.
+    progress
+        Whether to show a progress bar. By default one appears after two seconds.
+    model_args, model_kwargs
+        Passed to the model.
+    parameters
+        The sites that are event parameters, if not all of those named like columns.
+    columns
+        The columns to store besides the parameters. The default is all.
+    log_evidence
+        The name of a variable in which your own fit stored log Z per event, to check the model and prior against.
+
+    Returns
+    -------
+    InferenceData or DataTree
+        The input's groups, which are not changed, and ``posterior_reweighted``,
+        ``sample_stats_posterior_reweighted`` and ``reweighting``.
+
+    Raises
+    ------
+    InputError
+        If the model cannot be read, a weight is not finite, or the model or prior is not the fitted one.
+
+    Warns
+    -----
+    ReweightingWarning
+        If some events have too few effective samples. `diagnose` has the figures.
+    """
+    check_catalog(catalog)
+    check_selection(selection)
+    if on_empty not in ("raise", "nan"):
+        raise InputError(f"on_empty must be 'raise' or 'nan', not {on_empty!r}.")
+    dtype = getattr(dtype, "__name__", str(dtype))
+    if dtype not in ("float64", "float32"):
+        raise InputError(f"dtype must be 'float64' or 'float32', not {dtype!r}.")
+    seed, groups, posterior = seed_of(rng_key), groups_of(idata), posterior_of(idata)
+    count, hyper = posterior.sizes["chain"] * posterior.sizes["draw"], flat_draws(posterior)
+
+    portable = portable_population(model, catalog, hyper, dtype, model_args, model_kwargs, parameters)
+    population: Population = portable.value
+    _check_posterior(population, posterior, hyper, catalog)
+    stored = _stored_columns(population, catalog, columns)
+    derived_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in population.derived.values())
+    collector = Collector(catalog, stored, count, derived_bytes // (len(catalog) if population.joint else 1))
+
+    record = Record.of_fit(groups, posterior)
+    new = events_outside(catalog.names, record, None if new_events is None else as_names(new_events))
+    log_selection = _log_selection(selection, record, population, hyper, count, new) if new else None
+    if log_evidence is not None:
+        record = Record.of_variable(groups, log_evidence, [name for name in catalog if name not in new])
+
+    tasks = [Task(event, i, name not in new) for i, (name, event) in enumerate(catalog.events.items())]
+    used = {name: hyper[name] for name in population.stages.hyper}
+    prepare = partial(Reweighter, portable, used, count, seed, stored, on_empty == "nan", log_selection)
+    for position, result in enumerate(reweight_each(prepare, tasks, count, executor, progress)):
+        collector.add(position, result)
+    if record is not None:
+        record.check(catalog.names, new, collector.stats, collector.figure("original_ess"))
+    for name in (
+        set(population.parameters) & hyper.keys() if POSITION in population.stages.covariates and not new else ()
+    ):
+        drawn, ess = collector.draws[name].swapaxes(0, 1), collector.figure("marginal_ess")
+        check_against_joint_fit(hyper[name], drawn, ess, np.array(catalog.names), name)
+
+    with precision(dtype):
+        catalog_wide = _derive(population, collector, catalog, hyper, new)
+    labels = [label for name in population.parameters for label in components(name, catalog.forms[name].shape)]
+    function = model.log_density if isinstance(model, Density) else model
+    attrs = {
+        "version": version("numpyro-popreweight"),
+        "seed": " ".join(map(str, seed)),
+        "model": getattr(function, "__qualname__", type(function).__name__),
+        "prior": catalog.priors,
+        "dtype": dtype,
+        "num_draws": count,
+        "derived": "\n".join(population.derived),
+    }
+    result = container(groups | collector.groups(posterior, catalog_wide, labels, attrs), like=idata)
+    warn_if_unreliable(result)
+    return result
+
+
+def portable_population(model: Any, catalog: Catalog, hyper: Table, dtype: str, *arguments: Any) -> Portable:
+    """The population for a posterior's draws, which a remote worker can read for itself."""
+    layout, forms = Layout.of(catalog), {name: Form(x.shape[1:], x.dtype) for name, x in hyper.items()}
+    fixed = {name: np.array(x[0]) for name, x in hyper.items() if (x == x[0]).all()}
+
+    def read() -> Population:
+        with precision(dtype):
+            population = read_population(model, layout, forms, *arguments).holding(fixed)
+            _ = population.stages
+        return population
+
+    return Portable(read)
+
+
+def _check_posterior(population: Population, posterior: xr.Dataset, hyper: Table, catalog: Catalog) -> None:
+    for name in placeholders((population.log_density, population.derived), "hyper"):
+        if np.isnan(hyper[name]).any():
+            draw = np.argwhere(np.isnan(hyper[name]))[0, 0]
+            raise InputError(f"The posterior's {name!r} is NaN, first at draw {draw}. Drop those draws, or refit.")
+    for dim in posterior.dims if POSITION in population.stages.covariates else ():
+        labels = [str(label) for label in posterior[dim].values]
+        if labels != catalog.names and sorted(labels) == sorted(catalog.names) and dim not in ("chain", "draw"):
+            raise InputError(
+                f"The fit's {dim!r} dimension has the catalog's events in another order, and a joint model's plate "
+                f"goes by position. Pass catalog.select(idata.posterior[{dim!r}].values)."
+            )
+
+
+def _stored_columns(population: Population, catalog: Catalog, columns: Sequence[str] | None) -> list[str]:
+    wanted = list(catalog.forms) if columns is None else as_names(columns)
+    if unknown := [name for name in wanted if name not in {*catalog.forms, *population.derived}]:
+        raise InputError(f"columns= names {listing(unknown)}, but the numeric columns are {listing(catalog.forms)}.")
+    return [name for name in catalog.forms if name in {*wanted, *population.parameters} - population.derived.keys()]
+
+
+def _log_selection(
+    selection: Selection, record: Record | None, population: Population, hyper: Table, count: int, new: set[str]
+) -> np.ndarray:
+    if selection is None:
+        if record is None or record.log_selection is None:
+            raise InputError(
+                f"Event {listing(sorted(new))} is not in the fit, so the selection function matters. Pass selection= "
+                "as Injections or a function for log ξ, or selection=False if every event would be detected."
+            )
+        return record.log_selection
+    if selection is False:
+        return np.zeros(count)
+    if isinstance(selection, Injections):
+        return weigh_injections(population, selection, hyper, count).log_evidence
+    with precision("float64"):
+        inputs = {name: placeholder("hyper", name, x.shape[1:], x.dtype) for name, x in hyper.items()}
+        values = for_each_row((trace(partial(log_detected, selection), inputs),), "hyper", hyper, count)[0]
+    if not np.isfinite(values).all():
+        draw = np.flatnonzero(~np.isfinite(values))[0]
+        raise InputError(
+            f"log ξ is {values[draw]} at hyper draw {draw}. The selection must cover every fitted population."
+        )
+    return values
+
+
+def _derive(population: Population, collector: Collector, catalog: Catalog, hyper: Table, new: set[str]) -> Table:
+    """Add the derived sites to the collector, and return those that belong to no one event."""
+    if not population.derived:
+        return {}
+
+    def at(events: slice, draws: Any) -> Table:
+        rows = {name: collector.draws[name][events].swapaxes(0, 1) for name in population.parameters}
+        covariates = {name: x[events] for name, x in catalog.covariates.items()}
+        return population.derive(rows, {name: hyper[name][draws] for name in needed}, covariates)
+
+    needed = placeholders(population.derived, "hyper")
+    values = at(slice(None), slice(None))
+    per_event = {name: x.swapaxes(0, 1) for name, x in values.items() if name not in population.catalog_wide}
+    for position in [i for i, name in enumerate(catalog) if name in new]:
+        events = slice(None) if population.joint else slice(position, position + 1)
+        own = at(events, collector.stats["hyper_draw"][position])
+        for name, array in per_event.items():
+            array[position] = own[name][:, position if population.joint else 0]
+    collector.draws |= per_event
+    # With a new event, the events of one draw do not share a Λ.
+    return {} if new else {name: values[name] for name in population.catalog_wide}

@@ -1,1 +1,0 @@
-"""Dividing the work: into tiles for the cache, and among threads or an executor's workers."""
