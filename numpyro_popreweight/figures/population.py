@@ -31,8 +31,36 @@ def population(
 ) -> Axes:
     """The fitted population's density in one parameter, as a median and a band, over the events' medians.
 
-    It is estimated from 10,000 simulated events at each of 100 hyper draws. With `Injections` as ``selection``, which
-    a `Density` needs, it is the detected population. The other arguments are as in `reweight`.
+    It is estimated from 10,000 simulated events at each of 100 hyper draws.
+
+    Parameters
+    ----------
+    idata
+        A result of `reweight`.
+    model, catalog, rng_key, model_args, model_kwargs, parameters
+        As in `reweight`.
+    parameter
+        The parameter to show, or an element such as ``"v[0]"``. The default is the first.
+    prob
+        The probability within the band.
+    selection
+        With `Injections`, which a `Density` needs, the figure is of the detected population.
+    ax
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.plots.population(idata, problem.model, catalog).get_legend_handles_labels()[1]
+    ['population (90% band)', 'events before', 'events after']
     """
     parameter = parameter or parameters_of(idata)[0]
     _, before, after = intervals_of(idata, catalog, parameter, prob)

@@ -64,6 +64,20 @@ def read_events(paths: Any, *, label: Any = None, distance_prior: Any = None, co
         by event, it overrides the file.
     cosmology
         See `Cosmology`. It also goes to the default priors, and to a model that has a ``cosmology`` argument.
+
+    Returns
+    -------
+    Catalog
+        The events, each with its own `DefaultPrior`.
+
+    Examples
+    --------
+    >>> import pandas as pd, numpyro_popreweight as pr
+    >>> samples = {"mass_1": [39.0, 41.0], "mass_2": [32.0, 30.0], "luminosity_distance": [450.0, 500.0]}
+    >>> pd.DataFrame(samples).to_csv("GW150914.dat", sep=" ", index=False)
+    >>> catalog = pr.gw.read_events("GW150914.dat", distance_prior="euclidean")
+    >>> catalog["GW150914"]["mass_1"].round(1).tolist()  # In the source frame.
+    [35.6, 37.1]
     """
     files, cosmology = named_files(paths), as_cosmology(cosmology)
     settled: dict[str, str | None] = {}

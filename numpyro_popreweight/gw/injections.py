@@ -37,6 +37,8 @@ def read_injections(
 
     Parameters
     ----------
+    path
+        An HDF5 file.
     far_threshold
         An injection is found if any search gives it a false-alarm rate below this, per year. Use the events' threshold.
     snr_threshold
@@ -45,6 +47,21 @@ def read_injections(
         Whether to apply the file's ``mixture_weight`` or ``weights``. Some other readers ignore the first.
     cosmology
         Only for the columns ``luminosity_distance`` and their Jacobian. See `Cosmology`.
+
+    Returns
+    -------
+    Injections
+        Those found, in the same columns as the events of `read_events`.
+
+    Examples
+    --------
+    >>> import h5py, numpyro_popreweight as pr
+    >>> columns = ["mass_ratio", "redshift", "a_1", "a_2", "cos_tilt_1", "cos_tilt_2", "prior"]
+    >>> with h5py.File("found.h5", "w") as file:
+    ...     file.update({name: [0.5, 0.8] for name in columns}, mass_1_source=[20.0, 35.0], total=100)
+    >>> injections = pr.gw.read_injections("found.h5")
+    >>> len(injections), injections.total
+    (2, 100.0)
     """
     cosmology = as_cosmology(cosmology)
     with reading(Path(path)), h5py.File(path) as file:
