@@ -1,7 +1,7 @@
 """ArviZ's containers and routines. This is the one place that tells ArviZ 0.x from 1.x."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import arviz as az
 import numpy as np
@@ -12,6 +12,13 @@ from numpyro.infer import MCMC
 from .errors import InputError, listing
 
 Groups = dict[str, xr.Dataset]
+if TYPE_CHECKING or not az.__version__.startswith("0."):
+    Result: TypeAlias = xr.DataTree
+    """The installed ArviZ's container of groups."""
+else:
+    Result = az.InferenceData | xr.DataTree
+Fit: TypeAlias = Result | MCMC | xr.Dataset | pd.DataFrame | Mapping[str, Any]
+"""Any form of a population's fit."""
 SAMPLE_DIMS = ("chain", "draw")
 
 _HAS_INFERENCE_DATA = az.__version__.startswith("0.")

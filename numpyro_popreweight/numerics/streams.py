@@ -2,15 +2,16 @@
 
 import hashlib
 import numbers
-from typing import Any
 
 import jax
 import numpy as np
 
 from ..errors import InputError
 
+RngKey = int | jax.Array
 
-def seed_of(rng_key: Any) -> tuple[int, ...]:
+
+def seed_of(rng_key: RngKey) -> tuple[int, ...]:
     """The words of an int or a JAX key. ``1`` and ``jax.random.key(1)`` give the same."""
     if isinstance(rng_key, numbers.Integral):
         return divmod(int(rng_key) % 2**64, 2**32)
