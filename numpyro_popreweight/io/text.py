@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ _MAYBE_A_VALUE = re.compile(r'"?#\w')  # Such as #N/A, or an event called #1.
 _UNIT = re.compile(r"[\[(].*[\])]|-")
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "-nan", "NULL", "null", "None"]
 _LINES_INSPECTED = 60
+Pattern = tuple[bool, ...]
+"""Which fields of a line are numbers."""
 
 
 class Text(NamedTuple):
@@ -88,26 +91,54 @@ def _split(line: str, separator: str) -> list[str]:
 
 def _header(lines: list[str], plain: list[int], separator: str) -> tuple[str, list[str], int] | None:
     """The separator, the names and the first row of data, if this separator makes a table of the lines."""
-    fields = {i: _split(lines[i], separator) for i in plain[:_LINES_INSPECTED]}
-    patterns = {i: tuple(bool(_NUMBER.fullmatch(field)) for field in row) for i, row in fields.items()}
-    patterns = {i: pattern for i, pattern in patterns.items() if any(pattern)}
+    inspected = plain[:_LINES_INSPECTED]
+    fields = {i: _split(lines[i], separator) for i in inspected}
+    patterns = {i: pattern for i, row in fields.items() if any(pattern := _pattern(row))}
     usual = max(reversed(patterns.values()), key=list(patterns.values()).count, default=())
     if len(usual) < (1 if separator == _SEPARATORS[-1] else 2):
         return None
     ends_in_separator = not any(fields[i][-1] for i in patterns)
-    # The header is the line above the first row of data, or a comment there. A title may pass for an unusual row.
-    for first, pattern in patterns.items():
-        above = max((i for i in plain[:_LINES_INSPECTED] if i < first), default=-1)
-        for i in (*[above] * (above >= 0), *range(first - 1, above, -1)) if len(pattern) == len(usual) else ():
-            names = _split(lines[i].lstrip("#% "), separator)
-            if i and any(map(_UNIT.fullmatch, names)):  # A row of units, under the names.
-                names = _split(lines[i - 1].lstrip("#% "), separator)
-            names += [""] * (ends_in_separator and len(names) < len(usual))
-            if len(names) >= len(usual) and not any(names[len(usual) :]) and not any(map(_NUMBER.fullmatch, names)):
+    for first in _possible_first_rows(patterns, usual):
+        for i in _possible_headers(inspected, first):
+            names = _names_at(lines, i, separator)
+            if ends_in_separator and len(names) < len(usual):
+                names.append("")
+            if _names_fit(names, len(usual)):
                 return separator, names, i + 1
-        if pattern == usual:
-            break
     return None
+
+
+def _pattern(fields: list[str]) -> Pattern:
+    return tuple(bool(_NUMBER.fullmatch(field)) for field in fields)
+
+
+def _possible_first_rows(patterns: dict[int, Pattern], usual: Pattern) -> Iterator[int]:
+    """The rows of the usual width, down to the first with the usual pattern. A title may pass for an unusual row."""
+    for i, pattern in patterns.items():
+        if len(pattern) == len(usual):
+            yield i
+        if pattern == usual:
+            return
+
+
+def _possible_headers(plain: list[int], first: int) -> list[int]:
+    """The plain line above the first row of data, and then the comments between the two, from the bottom up."""
+    above = max((i for i in plain if i < first), default=-1)
+    comments = list(range(first - 1, above, -1))
+    return [above, *comments] if above >= 0 else comments
+
+
+def _names_at(lines: list[str], i: int, separator: str) -> list[str]:
+    """The fields of a line or, if it is a row of units, those of the line above."""
+    names = _split(lines[i].lstrip("#% "), separator)
+    if i > 0 and any(map(_UNIT.fullmatch, names)):
+        return _split(lines[i - 1].lstrip("#% "), separator)
+    return names
+
+
+def _names_fit(names: list[str], width: int) -> bool:
+    """Whether there is a field for each column, only blanks beyond those, and no number among them."""
+    return len(names) >= width and not any(names[width:]) and not any(_pattern(names))
 
 
 def _decimal_mark(fields: list[str]) -> str:
