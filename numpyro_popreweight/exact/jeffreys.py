@@ -30,11 +30,22 @@ def jeffreys(likelihood: Callable[..., dist.Distribution]) -> Callable[..., Arra
     The data's support must not depend on the parameters. The information is exact for Poisson, binomial,
     multinomial, geometric and multivariate normal data, and otherwise a quadrature over one-dimensional data.
 
+    Parameters
+    ----------
+    likelihood
+        A function from the parameters to a NumPyro distribution of the data, or a distribution's class.
+
+    Returns
+    -------
+    callable
+        The log prior, up to a constant.
+
     Examples
     --------
-    >>> log_prior = jeffreys(dist.Poisson)
-    >>> log_prior(4.0) - log_prior(1.0)  # The prior is rate ** -0.5.
-    Array(-0.693..., dtype=...)
+    >>> import numpyro.distributions as dist, numpyro_popreweight as pr
+    >>> log_prior = pr.jeffreys(dist.Poisson)
+    >>> round(float(log_prior(4.0) - log_prior(1.0)), 3)  # The prior is rate ** -0.5.
+    -0.693
     """
 
     def at_point(*theta: Array) -> Array:
@@ -51,7 +62,7 @@ def jeffreys(likelihood: Callable[..., dist.Distribution]) -> Callable[..., Arra
     return log_prior
 
 
-def _by_name(likelihood: Callable[..., Any], columns: Mapping[str, Any]) -> tuple[Any, ...]:
+def _by_name(likelihood: Callable[..., dist.Distribution], columns: Mapping[str, Any]) -> tuple[Any, ...]:
     names = [name for name, x in inspect.signature(likelihood).parameters.items() if x.default is x.empty]
     if len(names) == len(columns) == 1:
         return tuple(columns.values())
@@ -62,7 +73,7 @@ def _by_name(likelihood: Callable[..., Any], columns: Mapping[str, Any]) -> tupl
     return tuple(columns[name] for name in names)
 
 
-def _takes_vector(likelihood: Callable[..., Any]) -> bool:
+def _takes_vector(likelihood: Callable[..., dist.Distribution]) -> bool:
     try:
         jax.eval_shape(lambda x: likelihood(x).batch_shape, 1.0)
     except (IndexError, TypeError, ValueError):

@@ -8,13 +8,36 @@ from matplotlib.axes import Axes
 
 from ..catalog.tables import components
 from ..errors import InputError, listing
+from ..inference_data import Result
 from ..results.diagnostics import ESS_THAT_OUTWEIGHS_K, MAX_PARETO_K, MIN_ESS, diagnose
 from ..results.predictive_check import PredictiveCheck
 from .style import ACCENT, AFTER, AS_WRITTEN, BEFORE, finish, legend_above, new_figure
 
 
-def diagnostics(idata: Any, *, ax: Axes | None = None) -> Axes:
-    """Each event's effective sample size against its Pareto k. The worst flagged events are named."""
+def diagnostics(idata: Result, *, ax: Axes | None = None) -> Axes:
+    """Each event's effective sample size against its Pareto k. The worst flagged events are named.
+
+    Parameters
+    ----------
+    idata
+        A result of `reweight`.
+    ax
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.plots.diagnostics(idata).get_legend_handles_labels()[1]
+    ['ok (3)', 'flagged (0)', 'beyond the limits']
+    """
     table = diagnose(idata)
     ess, k = table["ess"].fillna(1), table["pareto_k"].fillna(2).clip(-1, 2)
     ax = ax or new_figure(5.5, 3.8).add_subplot()
@@ -47,7 +70,34 @@ def diagnostics(idata: Any, *, ax: Axes | None = None) -> Axes:
 def predictive(
     check: PredictiveCheck, parameter: str | None = None, *, prob: float = 0.9, ax: Axes | None = None
 ) -> Axes:
-    """Bands of the observed and the predicted catalog's cumulative distribution. Under a good fit they overlap."""
+    """Bands of the observed and the predicted catalog's cumulative distribution. Under a good fit they overlap.
+
+    Parameters
+    ----------
+    check
+        A result of `predictive_check`.
+    parameter
+        The parameter to show, or an element such as ``"v[0]"``. The default is the first.
+    prob
+        The probability within the bands.
+    ax
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> check = pr.predictive_check(idata, problem.model, catalog)
+    >>> pr.plots.predictive(check).get_legend_handles_labels()[1]
+    ['predicted (90% band)', 'observed (90% band)']
+    """
     parameter = parameter or components(*next((str(name), x.shape[2:]) for name, x in check.observed.items()))[0]
     ax = ax or new_figure(5, 3.6).add_subplot()
     for catalogs, colour, label in ((check.predicted, ACCENT, "predicted"), (check.observed, AFTER, "observed")):

@@ -1,7 +1,6 @@
 """Events before and after reweighting."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib import ticker
@@ -11,6 +10,7 @@ from scipy.ndimage import gaussian_filter
 
 from ..catalog.catalog import Catalog
 from ..errors import InputError
+from ..inference_data import Result
 from ..results.estimators import Marginal
 from ..results.groups import parameters_of
 from ..results.summaries import Quantity, one_quantity
@@ -20,8 +20,34 @@ _BEFORE_LABEL, _AFTER_LABEL = "default prior", "given the population"
 _MOST_NAMED, _MOST_IN_CORNER = 80, 12
 
 
-def event(idata: Any, catalog: Catalog, name: str, parameter: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """One event's posterior in one parameter, before and after. The default parameter is the first."""
+def event(idata: Result, catalog: Catalog, name: str, parameter: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """One event's posterior in one parameter, before and after.
+
+    Parameters
+    ----------
+    idata, catalog
+        A result of `reweight`, and the catalog that it was given.
+    name
+        The event.
+    parameter
+        The parameter to show, or an element such as ``"v[0]"``. The default is the first.
+    ax
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.plots.event(idata, catalog, "event_0").get_legend_handles_labels()[1]
+    ['default prior', 'given the population']
+    """
     (quantity,) = one_quantity(idata, catalog.select([name]), parameter or parameters_of(idata)[0])
     ax = ax or new_figure(4.5, 3).add_subplot()
     _before_and_after(ax, quantity)
@@ -32,9 +58,36 @@ def event(idata: Any, catalog: Catalog, name: str, parameter: str | None = None,
 
 
 def corner(
-    idata: Any, catalog: Catalog, name: str, parameters: Sequence[str] | None = None, *, figure: Figure | None = None
+    idata: Result, catalog: Catalog, name: str, parameters: Sequence[str] | None = None, *, figure: Figure | None = None
 ) -> Figure:
-    """One event's parameters in pairs, before and after, with contours at 50% and 90%."""
+    """One event's parameters in pairs, before and after, with contours at 50% and 90%.
+
+    Parameters
+    ----------
+    idata, catalog
+        A result of `reweight`, and the catalog that it was given.
+    name
+        The event.
+    parameters
+        Up to 12 to show. The default is all that the population models.
+    figure
+        An empty figure to draw on. The default is a new one.
+
+    Returns
+    -------
+    Figure
+        The figure drawn on.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalGamma(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> figure = pr.plots.corner(idata, catalog, "event_0", ["mean", "precision"])
+    >>> [ax.get_xlabel() for ax in figure.axes]
+    ['', 'mean', 'precision']
+    """
     names = list(parameters or parameters_of(idata))
     if len(names) > _MOST_IN_CORNER:
         raise InputError(
@@ -68,9 +121,35 @@ def corner(
 
 
 def forest(
-    idata: Any, catalog: Catalog, parameter: str | None = None, *, prob: float = 0.9, ax: Axes | None = None
+    idata: Result, catalog: Catalog, parameter: str | None = None, *, prob: float = 0.9, ax: Axes | None = None
 ) -> Axes:
-    """Every event's median and interval, before and after, in order. Up to 80 events are named."""
+    """Every event's median and interval, before and after, in order. Up to 80 events are named.
+
+    Parameters
+    ----------
+    idata, catalog
+        A result of `reweight`, and the catalog that it was given.
+    parameter
+        The parameter to show, or an element such as ``"v[0]"``. The default is the first.
+    prob
+        The probability within each equal-tailed interval.
+    ax
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> [label.get_text() for label in pr.plots.forest(idata, catalog).get_yticklabels()]  # From the bottom up.
+    ['event_1', 'event_2', 'event_0']
+    """
     parameter = parameter or parameters_of(idata)[0]
     names, before, after = intervals_of(idata, catalog, parameter, prob)
     order = np.argsort(np.where(np.isnan(before[:, 1]), after[:, 1], before[:, 1]))
@@ -108,7 +187,9 @@ def forest_height(events: int) -> float:
     return 1.3 + max(0.135 * events, min(0.3 * events, 4)) if events <= _MOST_NAMED else 8
 
 
-def intervals_of(idata: Any, catalog: Catalog, parameter: str, prob: float) -> tuple[list[str], np.ndarray, np.ndarray]:
+def intervals_of(
+    idata: Result, catalog: Catalog, parameter: str, prob: float
+) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The events' names, and their (low, median, high) before and after."""
     levels, missing = np.array([(1 - prob) / 2, 0.5, (1 + prob) / 2]), np.full(3, np.nan)
     names, before, after = [], [], []

@@ -2,21 +2,21 @@
 
 import base64
 import io
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..catalog.catalog import Catalog
-from ..inference_data import group, posterior_of
-from ..io.disk import replacing
+from ..inference_data import Result, group, posterior_of
+from ..io.disk import PathLike, replacing
 from ..results.diagnostics import diagnose
 from ..results.groups import FIGURES, derived_names, parameters_of
 from ..results.predictive_check import PredictiveCheck
@@ -36,16 +36,37 @@ class Picture(NamedTuple):
 
 
 def report(
-    idata: Any,
+    idata: Result,
     catalog: Catalog,
-    path: str | os.PathLike[str],
+    path: PathLike,
     *,
     prob: float = 0.9,
     check: PredictiveCheck | None = None,
 ) -> None:
-    """Write the verdict, the summary table and the figures. ``check`` adds a `predictive_check`.
+    """Write the verdict, the summary table and the figures as one HTML page.
 
     The table has up to 3,000 rows, flagged events first, and the figures show up to ten parameters.
+
+    Parameters
+    ----------
+    idata, catalog
+        A result of `reweight`, and the catalog that it was given.
+    path
+        The file to write. An old one is replaced only on success.
+    prob
+        The probability within the intervals.
+    check
+        A result of `predictive_check`, to add its figures.
+
+    Examples
+    --------
+    >>> import pathlib, numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.report(idata, catalog, "report.html")
+    >>> pathlib.Path("report.html").read_text("utf-8").count("<img")  # Diagnostics, three events and a forest.
+    5
     """
     with replacing(path) as temporary:
         events, parameters = diagnose(idata).loc[catalog.names], parameters_of(idata)
@@ -70,7 +91,7 @@ def report(
 
 
 def _pictures(
-    idata: Any,
+    idata: Result,
     catalog: Catalog,
     events: pd.DataFrame,
     parameters: list[str],
@@ -93,7 +114,7 @@ def _pictures(
         yield Picture(f"All events: {parameter}", "", _svg(5.5, forest_height(len(catalog)), draw))
 
 
-def _svg(width: float, height: float, draw: Callable[..., Any]) -> str:
+def _svg(width: float, height: float, draw: Callable[..., Axes]) -> str:
     """A figure as a data address. Its text stays text, so the browser's fonts can show any name."""
     buffer = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings():

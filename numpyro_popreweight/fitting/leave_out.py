@@ -1,25 +1,33 @@
 """`leave_out`: the hyperposterior without some events, by importance resampling."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from ..catalog.catalog import as_names
 from ..errors import InputError, listing, warn
-from ..inference_data import SAMPLE_DIMS, container, groups_of, pareto_k, posterior_of
-from ..numerics.streams import seed_of, stream
+from ..inference_data import SAMPLE_DIMS, Result, container, groups_of, pareto_k, posterior_of
+from ..numerics.streams import RngKey, seed_of, stream
 from ..numerics.weighted import kish, normalised, systematic
 from ..results.diagnostics import resampling_concern
 from ..results.fit_record import FIT, Record, aligned
 
 
-def leave_out(idata: Any, events: Sequence[str], rng_key: Any = 0) -> Any:
+def leave_out(idata: Result, events: Sequence[str], rng_key: RngKey = 0) -> Result:
     """The result of `fit` as if some events had not been in it, with no refit.
 
     Each hyper draw is resampled with weight ``Π ξ / Z_i`` over those events (Callister 2021, Eq. 3). `reweight`
     treats them as new events afterwards. A fitted rate still counts them: only their measurements are forgotten.
+
+    Parameters
+    ----------
+    idata
+        A result of `fit`.
+    events
+        The names of the events to leave out.
+    rng_key
+        As in `reweight`.
 
     Returns
     -------
@@ -31,6 +39,14 @@ def leave_out(idata: Any, events: Sequence[str], rng_key: Any = 0) -> Any:
     -----
     ReweightingWarning
         If the weights are too uneven, so that a refit is needed.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=4, num_samples=1000)
+    >>> idata = pr.fit(problem.model, pr.Catalog(problem.events, log_prior="log_prior"), progress=False)
+    >>> pr.leave_out(idata, ["event_0"])["log_likelihood"]["event"].values.tolist()
+    ['event_1', 'event_2', 'event_3']
     """
     groups, posterior, names = groups_of(idata), posterior_of(idata), list(dict.fromkeys(as_names(events)))
     fitted = Record.of_fit(groups, posterior)

@@ -1,5 +1,6 @@
 """Distances and volumes in a flat universe, in Gpc."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,12 +21,30 @@ class Cosmology:
 
     Wherever ``cosmology=`` is taken, it may be one of these, an astropy cosmology, or a name: ``"Planck15_LAL"``
     (the collaboration's standard), ``"Planck15_gwpopulation"``, or one of astropy's, such as ``"Planck18"``.
+
+    Parameters
+    ----------
+    H0
+        The Hubble constant, in km/s/Mpc.
+    Om0
+        The density of matter today, over the critical density.
+    name
+        A label.
+    expansion
+        The function ``z → H(z) / H0``, to use in place of ΛCDM's.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> cosmology = pr.gw.Cosmology(H0=70, Om0=0.3)
+    >>> round(float(cosmology.luminosity_distance(1.0)), 3), round(float(cosmology.redshift(6.608)), 3)  # In Gpc.
+    (6.608, 1.0)
     """
 
     H0: float
     Om0: float
     name: str = "flat"
-    expansion: Any = field(default=None, compare=False, repr=False)
+    expansion: Callable[[np.ndarray], np.ndarray] | None = field(default=None, compare=False, repr=False)
 
     def _expansion(self, z: np.ndarray) -> np.ndarray:
         return self.expansion(z) if self.expansion else np.sqrt(self.Om0 * (1 + z) ** 3 + 1 - self.Om0)

@@ -1,7 +1,7 @@
 """The collaboration's sensitivity injections, in the same columns as the events."""
 
-import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from ..catalog.injections import Injections
 from ..catalog.tables import Table
 from ..errors import InputError, listing
-from ..io.disk import reading
+from ..io.disk import PathLike, reading
 from .columns import completed
 from .cosmology import PLANCK15_LAL, as_cosmology
 from .priors import DrawDensity
@@ -26,7 +26,7 @@ _SPINS = ("a_1", "a_2", "cos_tilt_1", "cos_tilt_2")
 
 
 def read_injections(
-    path: str | os.PathLike[str],
+    path: PathLike,
     *,
     far_threshold: float = 1.0,
     snr_threshold: float = 10.0,
@@ -93,7 +93,9 @@ def read_injections(
         )
 
 
-def _found(column: Any, names: list[str], far_threshold: float, snr_threshold: float) -> np.ndarray:
+def _found(
+    column: Callable[[str], np.ndarray], names: list[str], far_threshold: float, snr_threshold: float
+) -> np.ndarray:
     tests = [column(name) > 1 / far_threshold for name in names if name.startswith("ifar_")]
     tests += [column(name) < far_threshold for name in names if re.fullmatch(r"far_.+|.+_far", name)]
     tests += [column(name) > snr_threshold for name in names if name == "semianalytic_observed_phase_maximized_snr_net"]
@@ -109,7 +111,7 @@ def _found(column: Any, names: list[str], far_threshold: float, snr_threshold: f
     return found
 
 
-def _converted(column: Any, names: set[str]) -> Table:
+def _converted(column: Callable[[str], np.ndarray], names: set[str]) -> Table:
     """gwpopulation's columns, with the draw density moved to them."""
     mass_1 = column("mass1_source")
     table = {"mass_1": mass_1, "mass_ratio": column("mass2_source") / mass_1, "redshift": column("redshift")}

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions.constraints import nonnegative, positive, real, unit_interval
 
 from ..numerics.support import log_sum
@@ -29,7 +30,7 @@ class _Tapered(Bounded):
 
     delta: Any
 
-    def _components(self) -> list[tuple[Any, Bounded]]:
+    def _components(self) -> list[tuple[ArrayLike, Bounded]]:
         raise NotImplementedError
 
     def _log_prob(self, value: Array) -> Array:
@@ -40,7 +41,7 @@ class _Tapered(Bounded):
         mixture = log_sum([jnp.log(share) + part.log_prob(value) for share, part in components])
         return mixture + log_taper(value, self.low, self.delta) - jnp.log1p(-removed)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         def propose(key: Array) -> tuple[Array, Array]:
             choice_key, key = jax.random.split(key)
             left, masses = jax.random.uniform(choice_key, self.shape(sample_shape)), jnp.zeros(())
@@ -55,8 +56,27 @@ class _Tapered(Bounded):
 class PowerLawPeak(_Tapered):
     """``[(1 - lam) m^-alpha + lam N(mpp, sigpp)] S(m)``, GWTC-3's primary mass, with gwpopulation's names.
 
-    ``mmax`` ends the power law, and ``high`` everything. Each is normalised before the taper ``S``, which rises
-    from ``mmin`` to ``mmin + delta_m``.
+    Each of the two parts is normalised before the taper ``S``.
+
+    Parameters
+    ----------
+    alpha
+        Minus the power law's exponent.
+    mmin, mmax
+        Where everything starts, and where the power law ends.
+    lam, mpp, sigpp
+        The peak's share, mean and standard deviation.
+    delta_m
+        The taper rises from ``mmin`` to ``mmin + delta_m``.
+    high
+        Where everything ends.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> mass = pr.gw.PowerLawPeak(alpha=3.4, mmin=5.0, mmax=87.0, lam=0.04, mpp=34.0, sigpp=3.6, delta_m=4.8)
+    >>> np.exp(mass.log_prob([4.0, 10.0, 25.0, 34.0])).astype(float).round(3).tolist()
+    [0.0, 0.101, 0.005, 0.012]
     """
 
     arg_constraints = {
@@ -65,18 +85,50 @@ class PowerLawPeak(_Tapered):
     }  # fmt: skip
 
     def __init__(
-        self, alpha: Any, mmin: Any, mmax: Any, lam: Any, mpp: Any, sigpp: Any, delta_m: Any, high: Any = 100.0
+        self,
+        alpha: ArrayLike,
+        mmin: ArrayLike,
+        mmax: ArrayLike,
+        lam: ArrayLike,
+        mpp: ArrayLike,
+        sigpp: ArrayLike,
+        delta_m: ArrayLike,
+        high: ArrayLike = 100.0,
     ) -> None:
         super().__init__(alpha, mmin, mmax, lam, mpp, sigpp, delta_m, high)
 
-    def _components(self) -> list[tuple[Any, Bounded]]:
+    def _components(self) -> list[tuple[ArrayLike, Bounded]]:
         power_law = PowerLaw(-self.alpha, self.low, jnp.minimum(self.mmax, self.high))
         peak = TruncatedNormal(self.mpp, self.sigpp, self.low, self.high)
         return [(1 - self.lam, power_law), (self.lam, peak)]
 
 
 class BrokenPowerLawTwoPeaks(_Tapered):
-    """GWTC-4's primary mass: a broken power law (share ``lam_0``) and two peaks (``lam_1`` and the rest), tapered."""
+    """GWTC-4's primary mass: a broken power law and two peaks, tapered.
+
+    Parameters
+    ----------
+    alpha_1, alpha_2, break_mass
+        Minus the exponents below and above the break, and its place.
+    mlow_1, mmax
+        The bounds of all three parts.
+    lam_0, lam_1
+        The shares of the power law and of the first peak. The second peak has the rest.
+    mpp_1, sigpp_1, mpp_2, sigpp_2
+        The peaks' means and standard deviations.
+    delta_m_1
+        The taper rises from ``mlow_1`` to ``mlow_1 + delta_m_1``.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> mass = pr.gw.BrokenPowerLawTwoPeaks(
+    ...     alpha_1=1.7, alpha_2=4.5, break_mass=36.0, mlow_1=5.0, mmax=300.0, lam_0=0.4, lam_1=0.55,
+    ...     mpp_1=10.0, sigpp_1=0.7, mpp_2=33.0, sigpp_2=4.0, delta_m_1=4.0,
+    ... )
+    >>> np.exp(mass.log_prob([4.0, 10.0, 25.0, 33.0])).astype(float).round(3).tolist()
+    [0.0, 0.374, 0.006, 0.009]
+    """
 
     arg_constraints = {
         "alpha_1": real, "alpha_2": real, "break_mass": positive, "low": positive, "high": positive,
@@ -85,14 +137,15 @@ class BrokenPowerLawTwoPeaks(_Tapered):
     }  # fmt: skip
 
     def __init__(
-        self, alpha_1: Any, alpha_2: Any, break_mass: Any, mlow_1: Any, mmax: Any, lam_0: Any, lam_1: Any,
-        mpp_1: Any, sigpp_1: Any, mpp_2: Any, sigpp_2: Any, delta_m_1: Any,
+        self, alpha_1: ArrayLike, alpha_2: ArrayLike, break_mass: ArrayLike, mlow_1: ArrayLike, mmax: ArrayLike,
+        lam_0: ArrayLike, lam_1: ArrayLike, mpp_1: ArrayLike, sigpp_1: ArrayLike, mpp_2: ArrayLike, sigpp_2: ArrayLike,
+        delta_m_1: ArrayLike,
     ) -> None:  # fmt: skip
         super().__init__(
             alpha_1, alpha_2, break_mass, mlow_1, mmax, lam_0, lam_1, mpp_1, sigpp_1, mpp_2, sigpp_2, delta_m_1
         )
 
-    def _components(self) -> list[tuple[Any, Bounded]]:
+    def _components(self) -> list[tuple[ArrayLike, Bounded]]:
         return [
             (self.lam_0, BrokenPowerLaw(-self.alpha_1, -self.alpha_2, self.break_mass, self.low, self.high)),
             (self.lam_1, TruncatedNormal(self.mpp_1, self.sigpp_1, self.low, self.high)),
@@ -104,12 +157,29 @@ class BrokenPowerLawTwoPeaks(_Tapered):
 
 
 class MassRatio(Bounded):
-    """``p(q | mass_1) ∝ q^beta S(q mass_1)`` on ``[mmin / mass_1, 1]``, normalised for every ``mass_1``."""
+    """``p(q | mass_1) ∝ q^beta S(q mass_1)`` on ``[mmin / mass_1, 1]``, normalised for every ``mass_1``.
+
+    Parameters
+    ----------
+    beta
+        The exponent.
+    mass_1
+        The primary's mass.
+    mmin, delta_m
+        The secondary's taper ``S`` rises from ``mmin`` to ``mmin + delta_m``.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> ratio = pr.gw.MassRatio(beta=0.0, mass_1=25.0, mmin=5.0, delta_m=0.0)  # Flat from 0.2 to 1.
+    >>> np.exp(ratio.log_prob([0.1, 0.5, 0.9])).astype(float).round(3).tolist()
+    [0.0, 1.25, 1.25]
+    """
 
     arg_constraints = {"beta": real, "mass_1": positive, "mmin": positive, "delta_m": nonnegative}
     high = 1.0
 
-    def __init__(self, beta: Any, mass_1: Any, mmin: Any, delta_m: Any) -> None:
+    def __init__(self, beta: ArrayLike, mass_1: ArrayLike, mmin: ArrayLike, delta_m: ArrayLike) -> None:
         super().__init__(beta, mass_1, mmin, delta_m)
 
     @property
@@ -127,7 +197,7 @@ class MassRatio(Bounded):
         inside = jnp.vectorize(_taper_integral)(depth, self.beta, self.delta_m / self.mmin)
         return self.beta * jnp.log(value) + self._log_relative_taper(value) - jnp.log(above * inside + (1 - above) / k)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         def propose(key: Array) -> tuple[Array, Array]:
             ratios = draw_power_law(key, self.shape(sample_shape), self.beta, self.low, 1)
             return ratios, self._log_relative_taper(ratios)
@@ -135,13 +205,13 @@ class MassRatio(Bounded):
         return draw_by_rejection(key, self.shape(sample_shape), propose)
 
 
-def log_taper(mass: Any, low: Any, delta: Any) -> Array:
+def log_taper(mass: Array, low: Array | float, delta: Array | float) -> Array:
     """The log of the Planck taper, which rises from 0 at ``low`` to 1 at ``low + delta``."""
     x = _depth(mass, low, delta)
     return -jnp.logaddexp((1 - 2 * x) / (x * (1 - x)), 0)
 
 
-def _depth(mass: Any, low: Any, delta: Any) -> Array:
+def _depth(mass: Array, low: Array | float, delta: Array | float) -> Array:
     """How far through the taper a mass is, strictly between 0 and 1."""
     tiny = jnp.finfo(jnp.result_type(float)).eps
     return jnp.clip((mass - low) / jnp.maximum(delta, tiny), tiny, 1 - tiny)

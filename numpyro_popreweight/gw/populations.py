@@ -5,13 +5,14 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro import deterministic, factor, sample
 from numpyro.distributions import Beta, Uniform
 
 from ..catalog.tables import Table
 from ..errors import InputError
 from .cosmology import PLANCK15_GWPOPULATION
-from .distributions import TruncatedNormal
+from .distributions import Bounded, TruncatedNormal
 from .masses import BrokenPowerLawTwoPeaks, MassRatio, PowerLawPeak
 from .redshifts import PowerLawRedshift
 from .spins import BetaSpin, CosTilt
@@ -38,7 +39,23 @@ def gwtc3_population(*, z_max: float = 2.3, mass_limit: float = 100.0, cosmology
     """Power Law + Peak masses, default spins and a power-law redshift (arXiv:2111.03634).
 
     The names are gwpopulation's, so ``sigma_chi`` is a variance. ``amax`` is 1 unless the posterior has it.
-    A catalog from `read_events` sets ``cosmology`` to its own.
+
+    Parameters
+    ----------
+    z_max
+        The largest redshift.
+    mass_limit
+        The largest primary mass, which ends the peak too.
+    cosmology
+        See `Cosmology`. A catalog from `read_events` sets it to its own.
+
+    Examples
+    --------
+    >>> from numpyro import handlers
+    >>> import numpyro_popreweight as pr
+    >>> sites = handlers.trace(handlers.seed(pr.gw.gwtc3_population, 0)).get_trace()
+    >>> [type(sites[name]["fn"]).__name__ for name in ("mass_1", "mass_ratio", "a_1", "cos_tilt_1", "redshift")]
+    ['PowerLawPeak', 'MassRatio', 'BetaSpin', 'CosTilt', 'PowerLawRedshift']
     """
     alpha, beta = sample("alpha", Uniform(-4, 12)), sample("beta", Uniform(-4, 12))
     mmin, mmax = sample("mmin", Uniform(2, 10)), sample("mmax", Uniform(30, 100))
@@ -64,6 +81,19 @@ def gwtc4_population(*, z_max: float = 2.3, cosmology: Any = PLANCK15_GWPOPULATI
 
     Here ``sigma_chi`` is a standard deviation. ``mmax`` is 300 and ``amax`` 1, unless the posterior has them.
     The hyperpriors are broad choices of this package, not the collaboration's.
+
+    Parameters
+    ----------
+    z_max, cosmology
+        As in `gwtc3_population`.
+
+    Examples
+    --------
+    >>> from numpyro import handlers
+    >>> import numpyro_popreweight as pr
+    >>> sites = handlers.trace(handlers.seed(pr.gw.gwtc4_population, 0)).get_trace()
+    >>> [type(sites[name]["fn"]).__name__ for name in ("mass_1", "mass_ratio", "a_1", "cos_tilt_1", "redshift")]
+    ['BrokenPowerLawTwoPeaks', 'MassRatio', 'TruncatedNormal', 'CosTilt', 'PowerLawRedshift']
     """
     alpha_1, alpha_2 = sample("alpha_1", Uniform(-4, 12)), sample("alpha_2", Uniform(-4, 12))
     break_mass, mmax = sample("break_mass", Uniform(20, 50)), deterministic("mmax", 300.0)
@@ -87,7 +117,7 @@ def gwtc4_population(*, z_max: float = 2.3, cosmology: Any = PLANCK15_GWPOPULATI
     sample("redshift", PowerLawRedshift(sample("lamb", Uniform(-10, 10)), z_max, cosmology))
 
 
-def _spins(magnitude: Any, xi_spin: Any, sigma_spin: Any, mu_spin: Any) -> None:
+def _spins(magnitude: Bounded, xi_spin: ArrayLike, sigma_spin: ArrayLike, mu_spin: ArrayLike) -> None:
     sample("a_1", magnitude)
     sample("a_2", magnitude)
     cos_tilt_1 = sample("cos_tilt_1", CosTilt(xi_spin, sigma_spin, mu_spin))

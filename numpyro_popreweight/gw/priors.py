@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..catalog.priors import Prior
 from ..catalog.tables import Table
@@ -34,7 +35,8 @@ class DefaultPrior(Prior):
     """The prior of a compact-binary analysis, for a table with gwpopulation's columns in the source frame.
 
     It factors as π(distance) π(masses | distance) π(spins | mass ratio). Only the factors that the population
-    replaces are divided out, with their Jacobians.
+    replaces are divided out, with their Jacobians. None for ``distance``, ``masses`` or ``spin_max`` says that this
+    factor is unknown, so a population in it is refused.
 
     Parameters
     ----------
@@ -48,7 +50,13 @@ class DefaultPrior(Prior):
     cosmology
         See `Cosmology`.
 
-    None for any of the first three says that this factor is unknown, so a population in it is refused.
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> table = {"mass_1": [10.0, 30.0], "mass_ratio": [0.8, 0.8], "redshift": [0.0, 0.0]}
+    >>> log_prior = pr.gw.DefaultPrior("euclidean").log_density(table, ["mass_1", "mass_ratio"])
+    >>> np.exp(log_prior).round(3).tolist()  # Uniform in the components is ∝ mass_1 in these coordinates.
+    [10.0, 30.0]
     """
 
     distance: str | None
@@ -118,8 +126,27 @@ class DrawDensity(Prior):
             return np.log(density)
 
 
-def chi_eff_prior(chi_eff: Any, mass_ratio: Any, spin_max: float = 0.99) -> np.ndarray:
-    """The density of chi_eff given the mass ratio, for isotropic spins of uniform magnitude (Callister 2021)."""
+def chi_eff_prior(chi_eff: ArrayLike, mass_ratio: ArrayLike, spin_max: float = 0.99) -> np.ndarray:
+    """The density of chi_eff given the mass ratio, for isotropic spins of uniform magnitude (Callister 2021).
+
+    Parameters
+    ----------
+    chi_eff, mass_ratio
+        Arrays that broadcast together.
+    spin_max
+        The largest magnitude.
+
+    Returns
+    -------
+    ndarray
+        The normalised density, not its logarithm.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> pr.gw.chi_eff_prior([0.0, 0.5, 1.0], mass_ratio=1.0, spin_max=1.0).round(3).tolist()
+    [2.0, 0.178, 0.0]
+    """
     chi_eff, q = np.broadcast_arrays(np.asarray(chi_eff, float), np.asarray(mass_ratio, float))
     total = (1 + q) * chi_eff
     low = np.maximum(-spin_max, (total - spin_max) / q)
@@ -155,7 +182,7 @@ def _jacobian(table: Table, parameters: Sequence[str], cosmology: Cosmology) -> 
     return jacobian
 
 
-def _spin_density(table: Table, parameters: Sequence[str], spin_max: float) -> Any:
+def _spin_density(table: Table, parameters: Sequence[str], spin_max: float) -> np.ndarray | float:
     if "chi_eff" in parameters:
         return chi_eff_prior(table["chi_eff"], table["mass_ratio"], spin_max)
     return np.prod([1 / spin_max if name.startswith("a_") else 0.5 for name in _SPINS & set(parameters)])

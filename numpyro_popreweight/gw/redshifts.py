@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions.constraints import positive, real
 
 from ..compiler.algebra import polynomial
@@ -21,14 +22,14 @@ class _Redshift(Bounded):
     pytree_aux_fields = ("high", "cosmology")
     low = 0.0
 
-    def __init__(self, parameters: tuple[Any, ...], z_max: float, cosmology: Any) -> None:
+    def __init__(self, parameters: tuple[ArrayLike, ...], z_max: float, cosmology: Any) -> None:
         self.high, self.cosmology = z_max, as_cosmology(cosmology)
         super().__init__(*parameters)
 
     def _log_rate(self, z: Array) -> Array:
         raise NotImplementedError
 
-    def _log_shape(self, z: Any) -> Array:
+    def _log_shape(self, z: Array) -> Array:
         """The log of the density over z², up to a constant."""
         reach = float(np.log1p(self.high))
 
@@ -46,7 +47,7 @@ class _Redshift(Bounded):
             2 * jnp.log(value) + self._log_shape(value) - jnp.log((weights * z**2 * jnp.exp(self._log_shape(z))).sum(0))
         )
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         edges = np.expm1(np.linspace(0, np.log1p(self.high), _CELLS + 1))
         z, widths = (
             x.reshape(-1, *[1] * len(self.batch_shape)) for x in ((edges[1:] + edges[:-1]) / 2, np.diff(edges))
@@ -59,11 +60,28 @@ class _Redshift(Bounded):
 
 
 class PowerLawRedshift(_Redshift):
-    """A rate ``ψ = (1 + z)^lamb``."""
+    """A rate ``ψ = (1 + z)^lamb``.
+
+    Parameters
+    ----------
+    lamb
+        The exponent. At 0, the rate per comoving volume and source-frame time is constant.
+    z_max
+        The largest redshift.
+    cosmology
+        See `Cosmology`.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> redshift = pr.gw.PowerLawRedshift(lamb=2.7)
+    >>> np.exp(redshift.log_prob([0.5, 2.0, 2.5])).astype(float).round(2).tolist()
+    [0.08, 0.89, 0.0]
+    """
 
     arg_constraints = {"lamb": real}
 
-    def __init__(self, lamb: Any, z_max: float = 2.3, cosmology: Any = PLANCK15_GWPOPULATION) -> None:
+    def __init__(self, lamb: ArrayLike, z_max: float = 2.3, cosmology: Any = PLANCK15_GWPOPULATION) -> None:
         super().__init__((lamb,), z_max, cosmology)
 
     def _log_rate(self, z: Array) -> Array:
@@ -71,12 +89,36 @@ class PowerLawRedshift(_Redshift):
 
 
 class MadauDickinsonRedshift(_Redshift):
-    """A rate ``ψ ∝ (1 + z)^gamma / [1 + ((1 + z) / (1 + z_peak))^kappa]``. Some papers' κ is this less gamma."""
+    """A rate ``ψ ∝ (1 + z)^gamma / [1 + ((1 + z) / (1 + z_peak))^kappa]``. Some papers' κ is this less gamma.
+
+    Parameters
+    ----------
+    gamma, kappa
+        The rate's exponent is ``gamma`` at low redshift, and ``gamma - kappa`` at high.
+    z_peak
+        Where one gives way to the other.
+    z_max
+        The largest redshift.
+    cosmology
+        See `Cosmology`.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> redshift = pr.gw.MadauDickinsonRedshift(gamma=2.7, kappa=5.6, z_peak=1.9, z_max=10.0)
+    >>> np.exp(redshift.log_prob([0.5, 2.0, 6.0])).astype(float).round(2).tolist()
+    [0.08, 0.38, 0.02]
+    """
 
     arg_constraints = {"gamma": real, "kappa": real, "z_peak": positive}
 
     def __init__(
-        self, gamma: Any, kappa: Any, z_peak: Any, z_max: float = 2.3, cosmology: Any = PLANCK15_GWPOPULATION
+        self,
+        gamma: ArrayLike,
+        kappa: ArrayLike,
+        z_peak: ArrayLike,
+        z_max: float = 2.3,
+        cosmology: Any = PLANCK15_GWPOPULATION,
     ) -> None:
         super().__init__((gamma, kappa, z_peak), z_max, cosmology)
 

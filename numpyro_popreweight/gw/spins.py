@@ -1,12 +1,11 @@
 """Distributions of spin magnitudes, tilts and effective spins."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln, xlog1py, xlogy
+from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.constraints import positive, real, unit_interval
 
@@ -14,12 +13,27 @@ from .distributions import Bounded, TruncatedNormal, draw_by_rejection, gauss_le
 
 
 class BetaSpin(Bounded):
-    """A Beta distribution on ``[0, amax]``, by its mean and its **variance**, gwpopulation's ``sigma_chi``."""
+    """A Beta distribution on ``[0, amax]``, by its mean and its **variance**, gwpopulation's ``sigma_chi``.
+
+    Parameters
+    ----------
+    mu_chi, sigma_chi
+        The mean and the variance. The density is NaN if no Beta has them.
+    amax
+        The largest magnitude.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> spin = pr.gw.BetaSpin(mu_chi=0.5, sigma_chi=0.05)  # Beta(2, 2), or 6 a (1 - a).
+    >>> np.exp(spin.log_prob([0.1, 0.5])).astype(float).round(3).tolist()
+    [0.54, 1.5]
+    """
 
     arg_constraints = {"mu_chi": positive, "sigma_chi": positive, "high": positive}
     low = 0.0
 
-    def __init__(self, mu_chi: Any, sigma_chi: Any, amax: Any = 1.0) -> None:
+    def __init__(self, mu_chi: ArrayLike, sigma_chi: ArrayLike, amax: ArrayLike = 1.0) -> None:
         super().__init__(mu_chi, sigma_chi, amax)
 
     def _shapes(self) -> tuple[Array, Array]:
@@ -33,28 +47,44 @@ class BetaSpin(Bounded):
         log_norm = gammaln(a) + gammaln(b) - gammaln(a + b) + a * jnp.log(self.high)
         return xlogy(a - 1, value) + xlog1py(b - 1, -value / self.high) - log_norm
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.high * jax.random.beta(key, *self._shapes(), self.shape(sample_shape))
 
 
 class CosTilt(Bounded):
     """The cosine of a spin's tilt: near ``mu_spin`` in a fraction ``xi_spin`` of binaries, and isotropic in the rest.
 
-    Both spins of a binary belong to the same group. So draw the second with ``given`` set to the first.
+    Parameters
+    ----------
+    xi_spin
+        The share of the aligned group.
+    sigma_spin, mu_spin
+        The width and the centre of its normal, which is truncated to [-1, 1].
+    given
+        For a binary's second spin, the first one's cosine, because both belong to the same group.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> first, second = pr.gw.CosTilt(0.5, 0.3), pr.gw.CosTilt(0.5, 0.3, given=-1.0)
+    >>> [round(float(np.exp(tilt.log_prob(1.0))), 2) for tilt in (first, second)]  # The second is isotropic.
+    [1.58, 0.5]
     """
 
     arg_constraints = {"xi_spin": unit_interval, "sigma_spin": positive, "mu_spin": real, "given": real}
     low, high = -1.0, 1.0
     pytree_aux_fields = ("_is_second",)
 
-    def __init__(self, xi_spin: Any, sigma_spin: Any, mu_spin: Any = 1.0, *, given: Any = None) -> None:
+    def __init__(
+        self, xi_spin: ArrayLike, sigma_spin: ArrayLike, mu_spin: ArrayLike = 1.0, *, given: ArrayLike | None = None
+    ) -> None:
         self._is_second = given is not None
-        super().__init__(xi_spin, sigma_spin, mu_spin, given if self._is_second else 0.0)
+        super().__init__(xi_spin, sigma_spin, mu_spin, 0.0 if given is None else given)
 
     def _aligned(self) -> TruncatedNormal:
         return TruncatedNormal(self.mu_spin, self.sigma_spin, self.low, self.high)
 
-    def _groups(self, *tilts: Any) -> tuple[Array, Array]:
+    def _groups(self, *tilts: ArrayLike) -> tuple[Array, Array]:
         """The log joint density of the tilts with each group: isotropic, then aligned."""
         isotropic, aligned = jnp.log1p(-self.xi_spin), jnp.log(self.xi_spin)
         for tilt in tilts:
@@ -69,7 +99,7 @@ class CosTilt(Bounded):
             return jnp.logaddexp(*self._groups(value))
         return jnp.logaddexp(*self._groups(self.given, value)) - jnp.logaddexp(*self._groups(self.given))
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         (choice_key, key), shape = jax.random.split(key), self.shape(sample_shape)
         isotropic, aligned = self._groups(*[self.given] * self._is_second)
         return jnp.where(
@@ -80,9 +110,22 @@ class CosTilt(Bounded):
 
 
 class GaussianChiEff(TruncatedNormal):
-    """The effective inspiral spin: a normal on [-1, 1]."""
+    """The effective inspiral spin: a normal on [-1, 1].
 
-    def __init__(self, mu_chi_eff: Any, sigma_chi_eff: Any) -> None:
+    Parameters
+    ----------
+    mu_chi_eff, sigma_chi_eff
+        The mean and standard deviation before truncation.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> chi_eff = pr.gw.GaussianChiEff(0.05, 0.1)
+    >>> np.exp(chi_eff.log_prob([0.05, 0.25, 1.5])).astype(float).round(2).tolist()
+    [3.99, 0.54, 0.0]
+    """
+
+    def __init__(self, mu_chi_eff: ArrayLike, sigma_chi_eff: ArrayLike) -> None:
         super().__init__(mu_chi_eff, sigma_chi_eff, -1.0, 1.0)
 
 
@@ -90,6 +133,20 @@ class EffectiveSpins(Distribution):
     """The vector ``(chi_eff, chi_p)``: a bivariate normal on [-1, 1] × [0, 1]. Its parameters are scalars.
 
     This is the textbook form. gwpopulation's has both widths divided by ``sqrt(1 + correlation)``.
+
+    Parameters
+    ----------
+    mu_chi_eff, sigma_chi_eff, mu_chi_p, sigma_chi_p
+        The means and standard deviations before truncation.
+    correlation
+        Strictly between -1 and 1.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> spins = pr.gw.EffectiveSpins(0.0, 0.1, 0.5, 0.1, correlation=0.6)
+    >>> np.exp(spins.log_prob([[0.1, 0.6], [0.1, 0.4]])).astype(float).round(2).tolist()
+    [10.65, 1.63]
     """
 
     arg_constraints = {
@@ -99,7 +156,14 @@ class EffectiveSpins(Distribution):
     }
     support = constraints.independent(constraints.interval(np.array([-1, 0]), np.array([1, 1])), 1)
 
-    def __init__(self, mu_chi_eff: Any, sigma_chi_eff: Any, mu_chi_p: Any, sigma_chi_p: Any, correlation: Any) -> None:
+    def __init__(
+        self,
+        mu_chi_eff: ArrayLike,
+        sigma_chi_eff: ArrayLike,
+        mu_chi_p: ArrayLike,
+        sigma_chi_p: ArrayLike,
+        correlation: ArrayLike,
+    ) -> None:
         self.loc, self.scale = jnp.array([mu_chi_eff, mu_chi_p]), jnp.array([sigma_chi_eff, sigma_chi_p])
         self.correlation = correlation
         super().__init__(event_shape=(2,))
@@ -110,7 +174,7 @@ class EffectiveSpins(Distribution):
         width = self.scale[1] * jnp.sqrt(1 - self.correlation**2)
         return mean, width, log_normal_mass(-mean / width, (1 - mean) / width)
 
-    def log_prob(self, value: Any) -> Array:  # type: ignore[override]
+    def log_prob(self, value: ArrayLike) -> Array:  # type: ignore[override]
         value, first = jnp.asarray(value, float), GaussianChiEff(self.loc[0], self.scale[0])
         low, high = jnp.clip(self.loc[0] + jnp.array([-8, 8]) * self.scale[0], -1, 1)
         fractions, weights = gauss_legendre(96)
@@ -120,7 +184,7 @@ class EffectiveSpins(Distribution):
         log_prob = first.log_prob(value[..., 0]) + jax.scipy.stats.norm.logpdf(value[..., 1], mean, width)
         return jnp.where((value[..., 1] >= 0) & (value[..., 1] <= 1), log_prob - log_norm, -jnp.inf)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         def propose(key: Array) -> tuple[Array, Array]:
             chi_eff = GaussianChiEff(self.loc[0], self.scale[0]).sample(key, sample_shape)
             return chi_eff, self._precession(chi_eff)[2]

@@ -1,6 +1,5 @@
 """Catalogs and injections from files."""
 
-import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -15,11 +14,11 @@ from ..catalog.injections import Injections
 from ..catalog.tables import Table, as_table, distinct, split_events
 from ..errors import InputError, listing
 from .contents import Label, read_contents
-from .disk import named_files, reading, unchanged
+from .disk import PathLike, Paths, named_files, reading, unchanged
 
 
 def read_catalog(
-    paths: Any,
+    paths: Paths | Mapping[str, PathLike],
     *,
     event_column: str | Literal[False] | None = None,
     label: Label = None,
@@ -42,6 +41,19 @@ def read_catalog(
         New names for columns, by their names in the files.
     **catalog_options
         The default prior and so on, as in `Catalog`. The columns that they name are found in any letter case.
+
+    Returns
+    -------
+    Catalog
+        The events, in the order of their files or rows.
+
+    Examples
+    --------
+    >>> import pandas as pd, numpyro_popreweight as pr
+    >>> pd.DataFrame({"event": ["a", "a", "b", "b"], "theta": [0.1, 0.4, 1.2, 0.9]}).to_csv("events.csv", index=False)
+    >>> catalog = pr.read_catalog("events.csv", prior=pr.FLAT)
+    >>> catalog.names, catalog["b"]["theta"].tolist()
+    (['a', 'b'], [1.2, 0.9])
     """
     files = named_files(paths)
     named = [name for key in ("prior", "log_prior", "weights") if isinstance(name := catalog_options.get(key), str)]
@@ -68,9 +80,34 @@ def read_catalog(
 
 
 def read_injections(
-    path: str | os.PathLike[str], *, total: float | None = None, rename: Mapping[str, str] | None = None, **options: Any
+    path: PathLike, *, total: float | None = None, rename: Mapping[str, str] | None = None, **options: Any
 ) -> Injections:
-    """Read one table of found injections. The file may hold ``total``. The ``options`` are those of `Injections`."""
+    """Read one table of found injections.
+
+    Parameters
+    ----------
+    path
+        A file in any format that `read_catalog` reads.
+    total
+        The number of injections generated. The default is the file's own ``total``.
+    rename
+        New names for columns, by their names in the file.
+    **options
+        The density that they were drawn from and so on, as in `Injections`.
+
+    Returns
+    -------
+    Injections
+        The table's rows.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> np.savez("found.npz", theta=[0.5, 1.5, 2.5], density=[0.1, 0.1, 0.1], total=10)
+    >>> injections = pr.read_injections("found.npz", prior="density")
+    >>> len(injections), injections.total
+    (3, 10.0)
+    """
     with reading(Path(path)):
         contents = read_contents(Path(path))
         total = contents.scalars.get("total") if total is None else total
@@ -80,7 +117,14 @@ def read_injections(
 
 
 def _read_events(
-    path: Path, name: str, event_column: Any, *, alone: bool, label: Label, rename: Mapping[str, str], named: list[str]
+    path: Path,
+    name: str,
+    event_column: str | Literal[False] | None,
+    *,
+    alone: bool,
+    label: Label,
+    rename: Mapping[str, str],
+    named: list[str],
 ) -> list[tuple[Any, Table]]:
     column = "event" if event_column is None else event_column
     with reading(path):

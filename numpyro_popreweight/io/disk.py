@@ -10,16 +10,20 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ..errors import InputError, about
 
+Loaded = TypeVar("Loaded")
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+"""A file, a folder or a pattern, or several of them."""
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nc", ".nc4", ".netcdf")
 _HDF5_LIBRARY = threading.RLock()  # It is not safe to enter from two threads.
 _DAMAGE = (OSError, ValueError, KeyError, IndexError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
-def list_files(paths: Any) -> list[Path]:
+def list_files(paths: Paths) -> list[Path]:
     """The files that a path, a folder, a pattern or several of these stand for."""
     files = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
@@ -37,7 +41,7 @@ def _in_order(files: Iterable[Path]) -> list[Path]:
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
 
 
-def named_files(paths: Any) -> dict[str, Path]:
+def named_files(paths: Paths | Mapping[str, PathLike]) -> dict[str, Path]:
     """Files by event: as given in a mapping, or else named after the file."""
     if isinstance(paths, Mapping):
         return {str(name): Path(path).absolute() for name, path in paths.items()}
@@ -69,12 +73,12 @@ def reading(path: Path) -> Iterator[None]:
             raise InputError(f"it is cut short, damaged, or not what its extension says ({error}).") from error
 
 
-def unchanged(path: Path, load: Callable[[], Any]) -> Callable[[], Any]:
+def unchanged(path: Path, load: Callable[[], Loaded]) -> Callable[[], Loaded]:
     """A loader that refuses a file which has been written to since now."""
     with reading(path):
         stamp = path.stat().st_mtime_ns, path.stat().st_size
 
-    def checked() -> Any:
+    def checked() -> Loaded:
         if path.exists() and (path.stat().st_mtime_ns, path.stat().st_size) != stamp:
             raise InputError(f"{path} has changed since the catalog was read. Read the catalog again.")
         return load()
@@ -83,7 +87,7 @@ def unchanged(path: Path, load: Callable[[], Any]) -> Callable[[], Any]:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: PathLike) -> Iterator[Path]:
     """A temporary path, which takes the place of ``path`` once it is written whole."""
     target = Path(path).resolve()
     check_writable(target)

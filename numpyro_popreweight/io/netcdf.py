@@ -1,30 +1,64 @@
 """Saving and loading results."""
 
-import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from ..errors import InputError
-from ..inference_data import container, groups_of
-from .disk import reading, replacing
+from ..inference_data import Fit, Result, container, groups_of
+from .disk import PathLike, reading, replacing
 
 FORMAT_VERSION = 1
 _VERSION_ATTRIBUTE = "popreweight_format"
 
 
-def save(idata: Any, path: str | os.PathLike[str]) -> None:
-    """Write all groups to a netCDF file, which ArviZ also opens. An old file is replaced only on success."""
+def save(idata: Fit, path: PathLike) -> None:
+    """Write all groups to a netCDF file, which ArviZ also opens.
+
+    Parameters
+    ----------
+    idata
+        A result, or any form of fit that `reweight` takes.
+    path
+        The file to write. An old one is replaced only on success.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.save(idata, "result.nc")
+    >>> pr.summary(pr.load("result.nc"), catalog).equals(pr.summary(idata, catalog))
+    True
+    """
     groups = {name: _savable(dataset) for name, dataset in groups_of(idata).items()}
     root = xr.Dataset(attrs={**getattr(idata, "attrs", {}), _VERSION_ATTRIBUTE: FORMAT_VERSION})
     with replacing(path) as temporary:
         xr.DataTree.from_dict({"/": _savable(root), **groups}).to_netcdf(temporary, engine="netcdf4")
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """Read a saved result, whole, as an InferenceData (ArviZ 0.x) or a DataTree (ArviZ 1.x)."""
+def load(path: PathLike) -> Result:
+    """Read a saved result, whole.
+
+    Parameters
+    ----------
+    path
+        A netCDF file, from `save` or from ArviZ.
+
+    Returns
+    -------
+    InferenceData or DataTree
+        The first under ArviZ 0.x, the second under 1.x.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> pr.save({"mu": [0.1, 0.3, 0.2]}, "fit.nc")
+    >>> pr.load("fit.nc")["posterior"]["mu"].values.tolist()
+    [[0.1, 0.3, 0.2]]
+    """
     with reading(Path(path)):
         tree = read_tree(Path(path))
         return container(groups_of(tree), attrs=tree.attrs)

@@ -5,27 +5,45 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..catalog.tables import Table, as_table, is_numeric
 from ..errors import InputError
-from ..inference_data import container, dataset_of, posterior_of
+from ..inference_data import Result, container, dataset_of, posterior_of
 from .contents import Label, is_netcdf, read_contents
-from .disk import list_files, reading
+from .disk import Paths, list_files, reading
 from .netcdf import load
 
 _WEIGHT_COLUMNS = {"weights", "log_weight", "log_weights", "logwt"}
 _ELEMENT = re.compile(r"(.+?)(?:\[(\d+(?:, ?\d+)*)\]|\.(\d+(?:\.\d+)*))")
 
 
-def read_posterior(path: Any, *, label: Label = None) -> Any:
-    """Read a population's fit, as an InferenceData (ArviZ 0.x) or a DataTree (ArviZ 1.x).
+def read_posterior(path: Paths, *, label: Label = None) -> Result:
+    """Read a population's fit.
 
     It may be ArviZ netCDF, CmdStan CSV (without its warm-up), a bilby result, popsummary, flat HDF5, npz or a
-    table of text. Several files, or a pattern, are the chains of one fit. Columns such as ``w[0]`` or Stan's
-    ``w.1`` become arrays.
+    table of text. Columns such as ``w[0]`` or Stan's ``w.1`` become arrays.
+
+    Parameters
+    ----------
+    path
+        A file. Several files, a folder or a pattern are the chains of one fit.
+    label
+        As in `read_catalog`.
+
+    Returns
+    -------
+    InferenceData or DataTree
+        The first under ArviZ 0.x, the second under 1.x.
+
+    Examples
+    --------
+    >>> import pandas as pd, numpyro_popreweight as pr
+    >>> draws = pd.DataFrame({"mu": [0.1, 0.3, 0.2], "w.1": [0.6, 0.7, 0.5], "w.2": [0.4, 0.3, 0.5]})
+    >>> draws.to_csv("fit.csv", index=False)
+    >>> {name: x.shape for name, x in pr.read_posterior("fit.csv")["posterior"].items()}
+    {'mu': (1, 3), 'w': (1, 3, 2)}
     """
     files = list_files(path)
     with reading(files[0]):

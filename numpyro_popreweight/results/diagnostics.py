@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import listing, warn
-from ..inference_data import by_event, group, pareto_k
+from ..inference_data import Result, by_event, group, pareto_k
 from .groups import STATS, figures_of, weights
 
 MIN_ESS = 50
@@ -18,8 +18,13 @@ MIN_DRAW_ESS = 5
 _TARGET_ESS = 400
 
 
-def diagnose(idata: Any) -> pd.DataFrame:
+def diagnose(idata: Result) -> pd.DataFrame:
     """Check each event of a result of `reweight`.
+
+    Parameters
+    ----------
+    idata
+        A result of `reweight`.
 
     Returns
     -------
@@ -34,6 +39,15 @@ def diagnose(idata: Any) -> pd.DataFrame:
         - ``shift``, ``shifted``: how far the mean moved, in original standard deviations, and for which parameter
         - ``in_fit``, ``hyper_ess``, ``hyper_pareto_k``: for a new event, how well resampling gave its hyper draws
         - ``ok``, and if not, the ``reason`` and the ``advice``
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.diagnose(idata)["ok"].to_dict()
+    {'event_0': True, 'event_1': True, 'event_2': True}
     """
     figures, stats = figures_of(idata), group(idata, STATS)
     table = _verdicts(idata, always_k=True)
@@ -49,7 +63,7 @@ def diagnose(idata: Any) -> pd.DataFrame:
     return table[[*order.split(), "ok", "reason", "advice"]]
 
 
-def warn_if_unreliable(idata: Any) -> None:
+def warn_if_unreliable(idata: Result) -> None:
     """Give one warning for all the events that `diagnose` would flag."""
     table = _verdicts(idata, always_k=False)
     flagged = table[~table["ok"]].sort_values("ess")
@@ -66,7 +80,7 @@ def resampling_concern(ess: float, k: float, count: int) -> str:
     return ""
 
 
-def _verdicts(idata: Any, always_k: bool) -> pd.DataFrame:
+def _verdicts(idata: Result, always_k: bool) -> pd.DataFrame:
     figures, draw_ess = figures_of(idata), by_event(group(idata, STATS)["ess"])
     names = ["num_samples", "marginal_ess", "in_fit", "enumerated", "hyper_ess", "hyper_pareto_k"]
     table = figures[names].to_dataframe().rename(columns={"marginal_ess": "ess"}).astype({"in_fit": bool})

@@ -1,7 +1,6 @@
 """The three groups that `reweight` adds: how they are laid out, and how to read them back."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -10,14 +9,14 @@ from ..catalog.catalog import Catalog, check_catalog
 from ..catalog.events import Form
 from ..catalog.tables import Table
 from ..errors import InputError, listing
-from ..inference_data import SAMPLE_DIMS, dataset_of, group
-from ..numerics.streams import seed_of, stream
+from ..inference_data import SAMPLE_DIMS, Result, dataset_of, group
+from ..numerics.streams import RngKey, seed_of, stream
 
 DRAWS, STATS, FIGURES = "posterior_reweighted", "sample_stats_posterior_reweighted", "reweighting"
 _DIMS = (*SAMPLE_DIMS, "event", "sample")
 
 
-def figures_of(idata: Any) -> xr.Dataset:
+def figures_of(idata: Result) -> xr.Dataset:
     """The ``reweighting`` group, if it still describes the draws beside it."""
     figures, sizes = group(idata, FIGURES), group(idata, STATS).sizes
     if "event" not in sizes or figures["num_samples"].sum() != figures.sizes["sample"]:
@@ -32,10 +31,30 @@ def figures_of(idata: Any) -> xr.Dataset:
     return figures
 
 
-def weights(idata: Any) -> dict[str, np.ndarray]:
+def weights(idata: Result) -> dict[str, np.ndarray]:
     """Each event's marginal weights, which sum to one, in the order of its rows.
 
     They are the weights of each hyper draw, normalised and then averaged (Callister 2021, Eq. 4).
+
+    Parameters
+    ----------
+    idata
+        A result of `reweight`.
+
+    Returns
+    -------
+    dict
+        By event, an array with one weight for each row.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.BetaBinomial(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> mean = pr.weights(idata)["event_0"] @ catalog["event_0"]["theta"]
+    >>> round(float(mean), 2), round(float(problem.exact()["mean"].iloc[0]), 2)
+    (0.5, 0.5)
     """
     figures = figures_of(idata)
     sizes = figures["num_samples"].values
@@ -43,11 +62,34 @@ def weights(idata: Any) -> dict[str, np.ndarray]:
     return dict(zip(map(str, figures["event"].values), parts, strict=True))
 
 
-def resample(idata: Any, catalog: Catalog, num_samples: int, rng_key: Any = 0) -> xr.Dataset:
+def resample(idata: Result, catalog: Catalog, num_samples: int, rng_key: RngKey = 0) -> xr.Dataset:
     """Draw rows of each event by its marginal weights, with replacement.
 
-    Returns a Dataset with dimensions ``(event, sample)``. These draws are independent between events. For
-    statements about several events at once, and for derived sites, use ``posterior_reweighted``.
+    These draws are independent between events. For statements about several events at once, and for derived sites,
+    use ``posterior_reweighted``.
+
+    Parameters
+    ----------
+    idata, catalog
+        A result of `reweight`, and the catalog that it was given.
+    num_samples
+        The rows to draw for each event.
+    rng_key
+        As in `reweight`.
+
+    Returns
+    -------
+    Dataset
+        The catalog's columns, with dimensions ``(event, sample)``.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> dict(pr.resample(idata, catalog, 500)["theta"].sizes)
+    {'event': 3, 'sample': 500}
     """
     if not isinstance(num_samples, int | np.integer) or num_samples < 1:
         raise InputError(f"num_samples must be a positive integer, not {num_samples!r}.")
@@ -63,7 +105,7 @@ def resample(idata: Any, catalog: Catalog, num_samples: int, rng_key: Any = 0) -
     return dataset_of({stored_name(n): storable(x) for n, x in drawn.items()}, ("event", "sample"), event=catalog.names)
 
 
-def weighted_tables(idata: Any, catalog: Catalog) -> Iterator[tuple[str, Table, np.ndarray]]:
+def weighted_tables(idata: Result, catalog: Catalog) -> Iterator[tuple[str, Table, np.ndarray]]:
     """Each event of the catalog with its table and marginal weights, checked to be the rows that were reweighted."""
     check_catalog(catalog)
     marginal, derived = weights(idata), derived_names(idata)
@@ -85,7 +127,7 @@ def weighted_tables(idata: Any, catalog: Catalog) -> Iterator[tuple[str, Table, 
         yield name, table, marginal[name]
 
 
-def derived_names(idata: Any) -> list[str]:
+def derived_names(idata: Result) -> list[str]:
     """The variables that come from the model's deterministic sites, not from columns."""
     return [name for name in group(idata, FIGURES).attrs["derived"].split("\n") if name]
 
@@ -111,6 +153,6 @@ def storable(array: np.ndarray) -> np.ndarray:
     return array.view(np.int8) if array.dtype == bool else array
 
 
-def parameters_of(idata: Any) -> list[str]:
+def parameters_of(idata: Result) -> list[str]:
     """The numbers that the population models."""
     return [str(name) for name in figures_of(idata)["parameter"].values]

@@ -5,17 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ..catalog.catalog import Catalog, as_names
 from ..catalog.tables import components
 from ..errors import InputError, listing
-from ..inference_data import SAMPLE_DIMS, group
+from ..inference_data import SAMPLE_DIMS, Result, group
 from ..numerics.weighted import moments
 from .estimators import Marginal
 from .groups import DRAWS, derived_names, figures_of, stored_name, weighted_tables
 
 _COLUMNS = ["mean", "sd", "median", "mode", "eti_low", "eti_high", "hdi_low", "hdi_high", "hdi_intervals"]
 _ERRORS = [f"mcse_{name}" for name in _COLUMNS[:-1]]
+Loss = Callable[[np.ndarray, float], ArrayLike]
+"""The cost of one decision at each value of the parameter."""
 
 
 class Quantity(NamedTuple):
@@ -34,12 +37,21 @@ class Quantity(NamedTuple):
 
 
 def summary(
-    idata: Any, catalog: Catalog | None = None, prob: float = 0.9, *, var_names: Sequence[str] | None = None
+    idata: Result, catalog: Catalog | None = None, prob: float = 0.9, *, var_names: Sequence[str] | None = None
 ) -> pd.DataFrame:
     """Summarise each event's reweighted posterior.
 
     With the catalog, this uses the marginal weights, which are less noisy than the draws. Derived sites, and
     everything if the catalog is left out, come from the draws.
+
+    Parameters
+    ----------
+    idata, catalog
+        A result of `reweight`, and the catalog that it was given.
+    prob
+        The probability within the intervals.
+    var_names
+        Variables, or elements such as ``"v[0]"``. The default is all.
 
     Returns
     -------
@@ -52,6 +64,15 @@ def summary(
           of intervals in it, which `hdi` gives
         - ``mcse_mean`` and so on: their Monte Carlo errors, from the finite samples and the finite hyper draws
         - ``original_mean``, ``original_sd``, and ``shift``: the change of the mean, in original standard deviations
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.BetaBinomial(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.summary(idata, catalog).loc["event_0", "theta"][["mean", "sd", "original_sd"]].round(2).to_dict()
+    {'mean': 0.5, 'sd': 0.07, 'original_sd': 0.08}
     """
     _check_probability(prob)
     figures = figures_of(idata)
@@ -91,21 +112,71 @@ def summary(
     return table.assign(shift=(table["mean"] - table["original_mean"]) / table["original_sd"].where(varies, np.inf))
 
 
-def hdi(idata: Any, catalog: Catalog | None, name: str, prob: float = 0.9) -> dict[str, np.ndarray]:
-    """Each event's highest-density region for one parameter, as rows of (low, high): one for each separate mode."""
+def hdi(idata: Result, catalog: Catalog | None, name: str, prob: float = 0.9) -> dict[str, np.ndarray]:
+    """Each event's highest-density region for one parameter.
+
+    Parameters
+    ----------
+    idata, catalog
+        As in `summary`. With None for the catalog, this uses the draws.
+    name
+        The parameter, or an element such as ``"v[0]"``.
+    prob
+        The probability within the region.
+
+    Returns
+    -------
+    dict
+        By event, rows of (low, high): one for each separate mode.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.BetaBinomial(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.hdi(idata, catalog, "theta")["event_0"].round(2).tolist()
+    [[0.38, 0.62]]
+    """
     _check_probability(prob)
     marginals = {quantity.event: quantity.marginal() for quantity in one_quantity(idata, catalog, name)}
     return {event: marginal.hdi(prob) if marginal else np.empty((0, 2)) for event, marginal in marginals.items()}
 
 
 def bayes_estimate(
-    idata: Any, name: str, loss: str | Callable[[Any, Any], Any] = "squared", *, catalog: Catalog | None = None
+    idata: Result, name: str, loss: str | Loss = "squared", *, catalog: Catalog | None = None
 ) -> pd.Series:
     """For each event, the decision about ``name`` that has the least expected loss.
 
-    ``loss`` is ``"squared"`` (giving the mean), ``"absolute"`` (the median), or ``loss(theta, decision)`` for an array
-    of values and one decision, which is sought within the range of the values. With ``catalog``, the expectation
-    uses the marginal weights instead of the draws.
+    Parameters
+    ----------
+    idata
+        A result of `reweight`.
+    name
+        The parameter, or an element such as ``"v[0]"``.
+    loss
+        ``"squared"`` (giving the mean), ``"absolute"`` (the median), or ``loss(theta, decision)`` for an array of
+        values and one decision, which is sought within the range of the values.
+    catalog
+        With it, the expectation uses the marginal weights instead of the draws.
+
+    Returns
+    -------
+    Series
+        The decisions, by event.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.BetaBinomial(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.bayes_estimate(idata, "theta", catalog=catalog).round(2).tolist()
+    [0.5, 0.61, 0.64]
+    >>> def loss(theta, decision):  # Guessing too low costs nine times as much as too high.
+    ...     return abs(theta - decision) * (1 + 8 * (decision < theta))
+    >>> pr.bayes_estimate(idata, "theta", loss, catalog=catalog).round(2).tolist()
+    [0.59, 0.7, 0.73]
     """
     rules = {"squared": lambda x: x.mean, "absolute": lambda x: float(x.quantile(np.array(0.5)))}
     if not callable(loss) and loss not in rules:
@@ -117,7 +188,7 @@ def bayes_estimate(
     )
 
 
-def quantities(idata: Any, catalog: Catalog | None, names: Sequence[str] | None = None) -> Iterator[Quantity]:
+def quantities(idata: Result, catalog: Catalog | None, names: Sequence[str] | None = None) -> Iterator[Quantity]:
     """Every number of every event, or those named. A name is a variable, or an element such as ``"v[0]"``."""
     draws, derived = group(idata, DRAWS), derived_names(idata)
     if not {"event", *SAMPLE_DIMS} <= set(draws.dims):
@@ -145,7 +216,7 @@ def quantities(idata: Any, catalog: Catalog | None, names: Sequence[str] | None 
                 yield Quantity(event, label, values, np.isfinite(values) / len(values), None)
 
 
-def one_quantity(idata: Any, catalog: Catalog | None, name: str) -> Iterator[Quantity]:
+def one_quantity(idata: Result, catalog: Catalog | None, name: str) -> Iterator[Quantity]:
     """One number of every event."""
     for quantity in quantities(idata, catalog, [name]):
         if quantity.name != name:
@@ -153,7 +224,7 @@ def one_quantity(idata: Any, catalog: Catalog | None, name: str) -> Iterator[Qua
         yield quantity
 
 
-def _least_loss(marginal: Marginal, loss: Callable[[Any, Any], Any]) -> float:
+def _least_loss(marginal: Marginal, loss: Loss) -> float:
     """Search a grid of quantiles and then finer ones, because a loss may have steps and several minima."""
 
     def risk(decision: float) -> float:
