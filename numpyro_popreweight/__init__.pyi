@@ -19,7 +19,7 @@ from .io.catalogs import read_injections as read_injections
 from .io.netcdf import load as load
 from .io.netcdf import save as save
 from .io.posteriors import read_posterior as read_posterior
-from .population import Density as Density
+from .population.density import Density as Density
 from .results.diagnostics import diagnose as diagnose
 from .results.groups import resample as resample
 from .results.groups import weights as weights

@@ -11,7 +11,7 @@ import xarray as xr
 from ..errors import InputError, listing
 from ..inference_data import is_fit
 from .events import Event, Form
-from .priors import as_prior
+from .priors import OfTable, Prior, as_prior
 from .tables import Table, distinct, is_numeric, split_events
 
 HELD_BYTES = 2**28
@@ -42,7 +42,8 @@ class Catalog:
 
     Examples
     --------
-    >>> Catalog({"A": {"theta": [0.1, 0.4]}, "B": {"theta": [2.0, 1.5, 1.8]}}, prior=pr.FLAT)
+    >>> import numpyro_popreweight as pr
+    >>> pr.Catalog({"A": {"theta": [0.1, 0.4]}, "B": {"theta": [2.0, 1.5, 1.8]}}, prior=pr.FLAT)
     Catalog of 2 events with 2 to 3 samples each
       events:  'A', 'B'
       columns: 'theta'
@@ -53,8 +54,8 @@ class Catalog:
         self,
         events: Any,
         *,
-        prior: Any = None,
-        log_prior: Any = None,
+        prior: Prior | Mapping[str, Any] | str | None = None,
+        log_prior: OfTable | str | None = None,
         weights: str | None = None,
         covariates: Mapping[str, Any] | None = None,
     ) -> None:
@@ -65,9 +66,7 @@ class Catalog:
         names = distinct((name for name, _ in sources), "event")
         values = {key: _per_event(key, x, names) for key, x in (covariates if covariates is not None else {}).items()}
         self._adopt(
-            replace(
-                Event.describe(name, source, default_prior, weights), covariates={k: x[i] for k, x in values.items()}
-            )
+            Event.named(name, source, default_prior, weights, {key: x[i] for key, x in values.items()})
             for i, (name, (_, source)) in enumerate(zip(names, sources, strict=True))
         )
 
@@ -97,11 +96,47 @@ class Catalog:
 
     @classmethod
     def concat(cls, catalogs: Iterable["Catalog"]) -> "Catalog":
-        """Join catalogs. Each event keeps its own prior and weights."""
+        """Join catalogs. Each event keeps its own prior and weights.
+
+        Parameters
+        ----------
+        catalogs
+            Catalogs with no event's name in common.
+
+        Returns
+        -------
+        Catalog
+            Their events, in order.
+
+        Examples
+        --------
+        >>> import numpyro_popreweight as pr
+        >>> first = pr.Catalog({"A": {"theta": [0.1, 0.4]}}, prior=pr.FLAT)
+        >>> second = pr.Catalog({"B": {"theta": [2.0, 1.5], "prior": [0.2, 0.3]}}, prior="prior")
+        >>> pr.Catalog.concat([first, second]).names
+        ['A', 'B']
+        """
         return cls._of(event for catalog in catalogs for event in catalog.events.values())
 
     def select(self, names: Iterable[str]) -> "Catalog":
-        """A catalog of the named events, in that order."""
+        """Some of the events.
+
+        Parameters
+        ----------
+        names
+            The events to keep.
+
+        Returns
+        -------
+        Catalog
+            Those events, in that order.
+
+        Examples
+        --------
+        >>> import numpyro_popreweight as pr
+        >>> pr.Catalog({name: {"theta": [0.1, 0.4]} for name in "ABC"}, prior=pr.FLAT).select(["C", "A"]).names
+        ['C', 'A']
+        """
         return self._of(map(self._event, as_names(names)))
 
     @property
@@ -151,7 +186,7 @@ def as_names(names: Iterable[Any]) -> list[str]:
     return [names] if isinstance(names, str) else [str(name) for name in names]
 
 
-def check_catalog(catalog: Any) -> None:
+def check_catalog(catalog: object) -> None:
     """Catch swapped arguments and bare tables early."""
     if not isinstance(catalog, Catalog):
         raise InputError(f"Expected a Catalog, not a {type(catalog).__name__}. Wrap it: Catalog(events, prior=...).")

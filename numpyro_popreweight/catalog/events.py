@@ -1,9 +1,9 @@
-"""One table of samples with its default prior: an event, or the found injections."""
+"""A table of samples with the prior that they were drawn under, and an event, which has one."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -33,10 +33,11 @@ class Samples(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Event:
+class SampleTable:
     """A description of a table, and the table itself or the way to load it."""
 
-    name: str
+    label: str
+    """How messages name it."""
     held: Table | None
     load: Callable[[], Any] | None
     size: int
@@ -44,14 +45,11 @@ class Event:
     """The numeric columns, other than the prior and the weights."""
     prior: Prior
     weights: str | None
-    covariates: dict[str, np.ndarray] = field(default_factory=dict)
-    total: float | None = None
-    """What the own weights are divided by. By default it is their sum."""
 
     @classmethod
-    def describe(cls, name: str, source: Any, prior: Prior, weights: str | None, total: float | None = None) -> "Event":
+    def describe(cls, label: str, source: Any, prior: Prior, weights: str | None, **fields: Any) -> Self:
         """Read and check a table, or a function that loads one."""
-        with about(_label(name, total)):
+        with about(label):
             table = as_table(source() if callable(source) else source)
             forms = {
                 column: Form(x.shape[1:], x.dtype)
@@ -64,16 +62,11 @@ class Event:
                     "a leading symbol or a trailing space."
                 )
             load, size = source if callable(source) else None, len(next(iter(table.values())))
-            event = cls(name, table, load, size, forms, prior, weights, total=total)
-            own_weights = event.own_weights(table)
+            described = cls(label, table, load, size, forms, prior, weights, **fields)
+            own_weights = described.own_weights(table)
             if prior.columns:
-                event._log_prior(table, (), own_weights)
-        return event
-
-    @property
-    def label(self) -> str:
-        """How messages name it."""
-        return _label(self.name, self.total)
+                _log_prior(prior, table, (), own_weights)
+        return described
 
     def table(self) -> Table:
         """All the columns, loaded now if they are not held."""
@@ -86,9 +79,9 @@ class Event:
         return table
 
     def own_weights(self, table: Table) -> np.ndarray:
-        """The samples' weights before any reweighting."""
+        """The samples' weights before any reweighting. They sum to one."""
         if self.weights is None:
-            return np.full(self.size, 1 / (self.total or self.size))
+            return np.full(self.size, 1 / self.size)
         weights = numeric_column(table, self.weights, "the weights")
         refuse_rows(
             ~np.isfinite(weights) | (weights < 0),
@@ -97,10 +90,13 @@ class Event:
         )
         if not weights.any():
             raise InputError(f"the weights column {self.weights!r} is zero in every row.")
-        return weights / (self.total or weights.sum())
+        return weights / weights.sum()
 
-    def samples(self, parameters: Sequence[str], dtypes: Mapping[str, Any]) -> Samples:
-        """Prepare for a density in ``parameters`` that reads the columns in ``dtypes``."""
+    def samples(self, parameters: Sequence[str], dtypes: Mapping[str, np.dtype], prior: Prior | None = None) -> Samples:
+        """Prepare for a density in ``parameters`` that reads the columns in ``dtypes``.
+
+        ``prior`` is a quicker form of the table's own.
+        """
         table = self.table()
         with about(self.label):
             if missing := [name for name in {*parameters, *dtypes} if name not in self.forms]:
@@ -114,25 +110,37 @@ class Event:
             for name in {*parameters, *dtypes}:
                 bad = ~np.isfinite(table[name][rows])
                 refuse_rows(bad, f"column {name!r} is NaN or infinite", "Drop or mend those rows.")
-            log_prior = self._log_prior(table, parameters, own_weights)
+            log_prior = _log_prior(prior or self.prior, table, parameters, own_weights)
         columns = {name: table[name][rows].astype(dtype, copy=False) for name, dtype in dtypes.items()}
         with np.errstate(divide="ignore"):
             return Samples(table, columns, own_weights, np.log(own_weights) - log_prior)
 
-    def _log_prior(self, table: Table, parameters: Sequence[str], own_weights: np.ndarray) -> np.ndarray:
-        log_prior = np.where(own_weights > 0, self.prior.log_density(table, parameters), 0)
-        refuse_rows(
-            log_prior == -np.inf,
-            f"the default prior ({self.prior!r}) is zero",
-            "Samples cannot come from where their prior is zero: check its bounds, its units and the event.",
-        )
-        refuse_rows(
-            ~np.isfinite(log_prior),
-            f"the default prior ({self.prior!r}) is negative, NaN or infinite",
-            "A logarithm belongs in log_prior=. A density such as Beta(0.5, 0.5) is infinite at a sample on its bound.",
-        )
-        return log_prior
+
+@dataclass(frozen=True)
+class Event(SampleTable):
+    """One measured object."""
+
+    name: str
+    covariates: dict[str, np.ndarray]
+
+    @classmethod
+    def named(
+        cls, name: str, source: Any, prior: Prior, weights: str | None, covariates: dict[str, np.ndarray]
+    ) -> Self:
+        """Read and check an event's table, or a function that loads it."""
+        return cls.describe(f"Event {name!r}", source, prior, weights, name=name, covariates=covariates)
 
 
-def _label(name: str, total: float | None) -> str:
-    return f"Event {name!r}" if total is None else "The injections"
+def _log_prior(prior: Prior, table: Table, parameters: Sequence[str], own_weights: np.ndarray) -> np.ndarray:
+    log_prior = np.where(own_weights > 0, prior.log_density(table, parameters), 0)
+    refuse_rows(
+        log_prior == -np.inf,
+        f"the default prior ({prior!r}) is zero",
+        "Samples cannot come from where their prior is zero: check its bounds, its units and the event.",
+    )
+    refuse_rows(
+        ~np.isfinite(log_prior),
+        f"the default prior ({prior!r}) is negative, NaN or infinite",
+        "A logarithm belongs in log_prior=. A density such as Beta(0.5, 0.5) is infinite at a sample on its bound.",
+    )
+    return log_prior

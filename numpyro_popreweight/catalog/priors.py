@@ -1,25 +1,36 @@
 """The default prior under which an event was measured, in each form that users have it."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from numpyro.distributions import Distribution
 
-from ..compiler.graph import Node, placeholder
-from ..compiler.tracing import precision, trace_per_sample
 from ..errors import InputError, about, listing
-from ..kernel.executables import for_each_row
 from ..numerics.support import log_density
-from .tables import Table, is_numeric, numeric_column
+from .tables import Table, numeric_column
+
+OfTable = Callable[[Table], Any]
 
 
 class Prior(ABC):
-    """A default prior. Subclass it for a prior that depends on which parameters the population models."""
+    """A default prior. Subclass it for a prior that depends on which parameters the population models.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import numpyro_popreweight as pr
+    >>> class LogUniform(pr.Prior):
+    ...     def log_density(self, table, parameters):
+    ...         return -sum(np.log(table[name]) for name in parameters)
+    >>> pr.Catalog([{"mass": [10.0, 20.0]}], prior=LogUniform()).names
+    ['0']
+    """
 
     columns: tuple[str, ...] = ()
     """The columns that hold the prior itself. They are not parameters."""
@@ -30,7 +41,30 @@ class Prior(ABC):
 
     @abstractmethod
     def log_density(self, table: Table, parameters: Sequence[str]) -> np.ndarray:
-        """The log prior of each row, up to a constant, as a density in ``parameters``."""
+        """The log prior of each row, up to a constant.
+
+        Parameters
+        ----------
+        table
+            All of an event's columns.
+        parameters
+            The columns that the population models, and so those that this must be a density in.
+
+        Returns
+        -------
+        ndarray
+            One number for each row.
+
+        Examples
+        --------
+        >>> import numpyro_popreweight as pr
+        >>> pr.FLAT.log_density({"mass": [10.0, 20.0]}, ["mass"])
+        array([0., 0.])
+        """
+
+    def _wrapping(self, wrap: Callable[[OfTable], OfTable]) -> "Prior":
+        """The same prior, with any function that the user gave passed through ``wrap``."""
+        return self
 
 
 class Flat(Prior):
@@ -69,7 +103,8 @@ class Column(Prior):
 class Function(Prior):
     """A function from a dict of columns to the log prior."""
 
-    function: Callable[[Table], Any]
+    function: OfTable
+    name: str
 
     def log_density(self, table: Table, parameters: Sequence[str]) -> np.ndarray:
         try:
@@ -80,7 +115,10 @@ class Function(Prior):
             ) from error
 
     def __repr__(self) -> str:
-        return f"log_prior function {getattr(self.function, '__name__', type(self.function).__name__)}"
+        return f"log_prior function {self.name}"
+
+    def _wrapping(self, wrap: Callable[[OfTable], OfTable]) -> Prior:
+        return Function(wrap(self.function), self.name)
 
 
 class Factors(Prior):
@@ -89,7 +127,7 @@ class Factors(Prior):
     def __init__(self, factors: Mapping[str, Any]) -> None:
         self.covers = tuple(factors)
         self._factors = dict(factors)
-        self._functions = {name: partial(_factor, name, factor) for name, factor in factors.items()}
+        self._functions: dict[str, OfTable] = {name: partial(_factor, name, factor) for name, factor in factors.items()}
         for name, factor in factors.items():
             if isinstance(factor, type) or not (
                 isinstance(factor, Flat) or callable(getattr(factor, "logpdf", factor))
@@ -114,6 +152,11 @@ class Factors(Prior):
     def __repr__(self) -> str:
         return ", ".join(f"{name} ~ {type(factor).__name__}" for name, factor in self._factors.items())
 
+    def _wrapping(self, wrap: Callable[[OfTable], OfTable]) -> Prior:
+        twin = copy.copy(self)
+        twin._functions = {name: wrap(function) for name, function in self._functions.items()}
+        return twin
+
 
 def as_prior(prior: Any, log_prior: Any) -> Prior:
     """The prior that the two keyword arguments describe."""
@@ -129,7 +172,7 @@ def as_prior(prior: Any, log_prior: Any) -> Prior:
     if isinstance(prior, str) or isinstance(log_prior, str):
         return Column(prior or log_prior, is_log=prior is None)
     if callable(log_prior) and not isinstance(log_prior, Distribution):
-        return Function(log_prior)
+        return Function(log_prior, getattr(log_prior, "__name__", type(log_prior).__name__))
     raise InputError(
         f"A {type(log_prior if prior is None else prior).__name__} cannot be the prior here. Distributions go in "
         "prior={'theta': distribution}, functions in log_prior=, and arrays in a column that either one names."
@@ -147,24 +190,12 @@ def _factor(name: str, factor: Any, columns: Table) -> Any:
     return terms.reshape(len(values), -1).sum(1)
 
 
-def _on_rows(function: Callable[[Table], Any], table: Table) -> np.ndarray:
+def _on_rows(function: OfTable, table: Table) -> np.ndarray:
     size = len(next(iter(table.values())))
-    with precision("float64"):
-        traced = _traced(function, tuple((n, x.shape[1:], x.dtype) for n, x in table.items() if is_numeric(x)))
-        if traced is not None:
-            return for_each_row((traced,), "sample", table, size)[0]
-        with np.errstate(all="ignore"):
-            wide = {name: x.astype(float) if x.dtype.kind == "f" else x.copy() for name, x in table.items()}
-            values = np.asarray(function(wide), float)
+    # Copies, since a function in NumPy may write to its argument.
+    wide = {name: x.astype(float) if x.dtype.kind == "f" else x.copy() for name, x in table.items()}
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        values = np.asarray(function(wide), float)
     if values.shape not in ((), (size,)):
         raise InputError(f"the prior must give one number per row, so shape {(size,)}, not {values.shape}.")
     return np.broadcast_to(values, size)
-
-
-@lru_cache(maxsize=64)
-def _traced(function: Callable[[Table], Any], layout: tuple[Any, ...]) -> Node | None:
-    """A function written in JAX, as a graph: called directly, it would compile anew for each length of event."""
-    try:
-        return trace_per_sample(function, {name: placeholder("sample", name, *form) for name, *form in layout}, {})
-    except Exception:  # NumPy or SciPy code, or a fault that the direct call will show.
-        return None

@@ -12,11 +12,11 @@ from numpyro import distributions as dist
 
 from .. import gw
 from ..catalog.catalog import Catalog
-from ..catalog.injections import Selection
 from ..catalog.priors import FLAT
 from ..errors import InputError, listing
 from ..io.catalogs import read_catalog, read_injections
 from ..io.disk import check_writable, list_files
+from ..population.selection import SelectionArgument
 
 _BUILT_IN = ("gwtc3", "gwtc4")
 _PRIOR_FLAGS = ("prior", "prior_column", "log_prior_column", "log_prior_function", "flat_prior", "gw")
@@ -87,7 +87,7 @@ def open_catalog(source: dict[str, Any]) -> Catalog:
     )
 
 
-def open_selection(options: dict[str, Any], source: dict[str, Any]) -> Selection:
+def open_selection(options: dict[str, Any], source: dict[str, Any]) -> SelectionArgument:
     """The selection that the options describe."""
     path, function = options["injections"], options["selection"]
     if path and function:

@@ -22,10 +22,11 @@ Element = Callable[[Node, Index], Node]
 LONGEST_UNROLLED = 16
 LONGEST_UNROLLED_IN_PLATE = 512
 
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac
     integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not or polygamma pow
-    regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor"""
+    regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor
+    """.split()  # noqa: SIM905
 _FOLDS = {
     "reduce_sum": lax.add,
     "reduce_prod": lax.mul,
@@ -198,7 +199,7 @@ def _gather(node: Node, index: Index, element: Element) -> Node | None:
 
 
 _RULES: dict[str, Callable[[Node, Index, Element], Node | None]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_FOLDS, _fold),
     "broadcast_in_dim": _broadcast,
     "transpose": _transpose,

@@ -1,6 +1,7 @@
 """A traced function as a graph of array operations, which can be inspected, rewritten and run in parts."""
 
 import hashlib
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -84,6 +85,11 @@ def placeholder(kind: str, name: str, shape: tuple[int, ...], dtype: Any) -> Nod
 def placeholders(outputs: Any, kind: str) -> dict[str, Node]:
     """The inputs of one kind that a pytree of nodes needs, by name."""
     return {node.name[1]: node for node in ancestry(outputs) if node.name and node.name[0] == kind}
+
+
+def largest(nodes: Iterable[Node]) -> int:
+    """The most numbers that any of these holds."""
+    return max((math.prod(node.shape) for node in nodes), default=1)
 
 
 def apply(function: Callable[..., Any], *arguments: Any) -> Any:

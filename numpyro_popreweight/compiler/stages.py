@@ -1,26 +1,28 @@
 """A log density split by what each part depends on, so that each part is computed as seldom as possible."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
+import jax
 from jax import Array
 
-from .algebra import cheapen, open_calls, split_logs
+from .algebra import bind_with_fast_exp, cheapen, open_calls, split_logs
 from .elements import element_of
-from .graph import Node, ancestry, evaluate, placeholders
+from .gradients import evaluate_guarded
+from .graph import Node, ancestry, evaluate, largest, placeholders
 
 Arrays = dict[str, Any]
 Terms = tuple[Any, ...]
 
 
 class Stages:
-    """The density of one sample under one hyper draw, in stages. Callers vectorise each.
+    """The compiled form of a `kernel.interface.LogDensity`.
 
     Equal densities give equal stages, which makes them a key for compiled code.
     """
 
     def __init__(self, log_density: Node) -> None:
-        self.log_density = log_density
+        self.log_density, self.dtype = log_density, log_density.dtype
         self.columns, self.covariates, self.hyper = (
             placeholders(log_density, kind) for kind in ("sample", "event", "hyper")
         )
@@ -32,12 +34,7 @@ class Stages:
         self.event_terms = tuple(filter(_is_per_draw, handed_over))
         per_event = [node for node in mixed if "sample" not in node.kinds]
         self.draw_terms = tuple(filter(_is_per_draw, _needed_by(per_event, self.event_terms)))
-
-    @property
-    def has_edges(self) -> bool:
-        """Whether a column is compared with a hyperparameter, as at a bound of the support."""
-        comparisons = (node for node in self.inner_loop if node.op in ("lt", "le", "gt", "ge"))
-        return any(set(node.operands).isdisjoint(self.inner_loop) for node in comparisons)
+        self.draw_size, self.pair_size = largest(ancestry(self.draw_terms)), largest(self.inner_loop)
 
     def __hash__(self) -> int:
         return hash(self.log_density)
@@ -57,12 +54,20 @@ class Stages:
         """Those terms, and any that also depend on the event's covariates."""
         return evaluate(self.event_terms, dict(zip(self.draw_terms, draw_terms, strict=True)), event=event)
 
-    def per_pair(
-        self, sample_terms: Terms, event: Arrays, event_terms: Terms, bind: Callable[..., Any] = Node.bind
-    ) -> tuple[Array, Array]:
-        """``(exponent, factor)``, where the density is ``factor * exp(exponent)`` and the factor is near 1."""
-        known = dict(zip(self.sample_terms + self.event_terms, sample_terms + event_terms, strict=True))
-        return evaluate(self._parts, known, bind, event=event)
+    def per_pair(self, sample_terms: Terms, event: Arrays, event_terms: Terms) -> tuple[Array, Array]:
+        """The rest, as an exponent and a factor."""
+        return evaluate(self._parts, self._known(sample_terms, event_terms), bind_with_fast_exp, event=event)
+
+    def per_block(self, sample_terms: Terms, event: Arrays, event_terms: Terms, size: int) -> tuple[Array, Array]:
+        """The same for a block of samples, in a form that can be differentiated."""
+
+        def per_row(terms: Terms) -> tuple[Array, Array]:
+            return evaluate_guarded(self._parts, self.inner_loop, self._known(terms, event_terms), event)
+
+        return jax.vmap(per_row, axis_size=size)(sample_terms)
+
+    def _known(self, sample_terms: Terms, event_terms: Terms) -> dict[Node, Array]:
+        return dict(zip(self.sample_terms + self.event_terms, sample_terms + event_terms, strict=True))
 
 
 def _needed_by(stage: list[Node], results: Iterable[Node]) -> list[Node]:

@@ -7,6 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..catalog.catalog import Catalog
+from ..inference_data import Result
+from ..numerics.streams import RngKey
+from ..population.model import Model, ModelFunction
+from ..population.selection import Selection, SelectionArgument
 from ..results.estimators import Marginal
 from ..results.groups import parameters_of
 from ..reweighting.prediction import predict
@@ -16,14 +20,14 @@ from .style import ACCENT, AFTER, BEFORE, finish, legend_above, new_figure
 
 
 def population(
-    idata: Any,
-    model: Any,
+    idata: Result,
+    model: ModelFunction,
     catalog: Catalog,
     parameter: str | None = None,
     *,
     prob: float = 0.9,
-    selection: Any = None,
-    rng_key: Any = 0,
+    selection: SelectionArgument = None,
+    rng_key: RngKey = 0,
     model_args: Sequence[Any] = (),
     model_kwargs: Mapping[str, Any] | None = None,
     parameters: Sequence[str] | None = None,
@@ -65,9 +69,8 @@ def population(
     parameter = parameter or parameters_of(idata)[0]
     _, before, after = intervals_of(idata, catalog, parameter, prob)
     repeats = -(-(2000 if selection else 10_000) // len(catalog))
-    _, simulated = predict(
-        idata, model, catalog, selection, 100, repeats, rng_key, model_args, model_kwargs, parameters, only=parameter
-    )
+    given, column = Model(model, model_args, model_kwargs, parameters), parameter.partition("[")[0]
+    _, simulated = predict(idata, given, catalog, Selection.of(selection), 100, repeats, rng_key, only=column)
     values = one_number(simulated, parameter)
     ax = ax or new_figure(6, 3.8).add_subplot()
     levels = (1 - prob) / 2, 0.5, (1 + prob) / 2

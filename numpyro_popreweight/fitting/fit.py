@@ -9,24 +9,25 @@ import numpy as np
 import xarray as xr
 
 from ..catalog.catalog import Catalog, check_catalog
-from ..catalog.injections import Selection
 from ..compiler.tracing import precision
 from ..errors import InputError, about, listing, warn
-from ..inference_data import SAMPLE_DIMS, container, convergence, dataset_of
+from ..inference_data import SAMPLE_DIMS, Result, container, convergence, dataset_of
 from ..kernel.sweeper import Sweeper
-from ..numerics.streams import seed_of, stream
+from ..numerics.streams import RngKey, seed_of, stream
+from ..population.failures import check_evidence
+from ..population.model import Model, ModelFunction
+from ..population.selection import Selection, SelectionArgument
 from ..results.fit_record import FIT
-from ..reweighting.per_event import check_evidence
 from . import nuts
-from .likelihood import Cuts, Evaluation, Likelihood
+from .likelihood import Cuts, Evaluation, Likelihood, weighed_tables
 
 
 def fit(
-    model: Any,
+    model: ModelFunction,
     catalog: Catalog,
     *,
-    selection: Selection = None,
-    rng_key: Any = 0,
+    selection: SelectionArgument = None,
+    rng_key: RngKey = 0,
     num_warmup: int = 500,
     num_samples: int = 1000,
     num_chains: int = 4,
@@ -37,7 +38,7 @@ def fit(
     model_kwargs: Mapping[str, Any] | None = None,
     parameters: Sequence[str] | None = None,
     nuts_options: Mapping[str, Any] | None = None,
-) -> Any:
+) -> Result:
     """Run NUTS, in float64, on the model that `marginalize` makes.
 
     Parameters
@@ -66,21 +67,31 @@ def fit(
     -----
     ReweightingWarning
         If the chains did not converge, the posterior reaches a cut, or the likelihood is too noisy.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> pr.fit(problem.model, catalog, num_chains=2)["posterior"]["mu"].shape
+    (2, 1000)
     """
     check_catalog(catalog)
     if min(num_samples, num_chains) < 1 or num_warmup < 0:
         raise InputError("num_samples and num_chains must be at least 1, and num_warmup at least 0.")
     cuts = Cuts(max_variance=max(1, len(catalog) / 10)) if cuts is None else cuts
     seed = seed_of(rng_key)
-    with precision("float64", forget=True):
-        likelihood = Likelihood(model, catalog, selection, rate, cuts, model_args, model_kwargs, parameters)
+    with precision("float64"):
+        likelihood = Likelihood(
+            Model(model, model_args, model_kwargs, parameters), catalog, Selection.of(selection), rate, cuts
+        )
         key = jax.random.key(stream(seed, "fit").integers(2**63))
         try:
             draws = nuts.sample(
                 likelihood, key, num_warmup, num_samples, num_chains, progress, dict(nuts_options or {})
             )
         except nuts.NoStartingPoint as failure:
-            raise _no_start(likelihood, jax.tree.map(np.asarray, failure.args[0])) from None
+            raise _no_start(likelihood, catalog, jax.tree.map(np.asarray, failure.args[0])) from None
         hyper, terms, stats = draws
         near_cut = float(np.mean(np.asarray(cuts.closeness(terms)) > 0.5))
 
@@ -132,17 +143,17 @@ def _error_concerns(terms: Evaluation, catalog: Catalog, cuts: Cuts, near_cut: f
         yield f"The log-likelihood is noisy: its median variance is {np.median(total):.1f} (limit 1). {remedy}"
 
 
-def _no_start(likelihood: Likelihood, hyper: dict[str, np.ndarray]) -> InputError:
+def _no_start(likelihood: Likelihood, catalog: Catalog, hyper: dict[str, np.ndarray]) -> InputError:
     """Find out which event keeps the likelihood from being finite."""
     population, count = likelihood.population, len(next(iter(hyper.values())))
-    sweeper = Sweeper(population.stages, hyper, count, [event.size for event in likelihood.events])
+    tables = list(weighed_tables(population, catalog, likelihood.selection))
+    sweeper = Sweeper(population.density, hyper, count, [len(samples.log_base) for samples, _ in tables])
     empty = {}
-    for position, event in enumerate(likelihood.events):
-        samples, covariates = population.samples(event), population.covariates(event, position)
-        log_evidence = sweeper.weigh(samples, covariates).log_evidence
-        with about(f"NUTS found no starting point. {event.label}"):
+    for name, (samples, covariates) in zip([*catalog, "the injections"], tables, strict=False):
+        log_evidence = sweeper.weigh(samples.columns, samples.log_base, covariates).log_evidence
+        with about(f"NUTS found no starting point. For {name!r}"):
             check_evidence(sweeper, samples, covariates, log_evidence, may_be_empty=True)
-        empty[event.name] = np.mean(log_evidence == -np.inf)
+        empty[name] = np.mean(log_evidence == -np.inf)
     culprits = [name for name, fraction in empty.items() if fraction == max(empty.values()) > 0]
     cause = (
         f"Most often, all samples of {listing(culprits)} lay outside the population's support. Check the units, widen "

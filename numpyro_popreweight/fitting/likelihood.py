@@ -1,6 +1,6 @@
 """The population likelihood, with each event's parameters integrated out (Callister 2021, Eq. 2)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,14 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array
+from numpyro import handlers
+from numpyro.infer import init_to_sample
 
 from ..catalog.catalog import Catalog, check_catalog
-from ..catalog.injections import Injections, Selection, check_selection, log_detected
+from ..catalog.events import Samples
+from ..catalog.tables import Table
 from ..errors import InputError, listing
-from ..kernel.evidence import BLOCK, Blocks, evidence, in_pages, sample_terms
-from ..kernel.executables import padded, run
+from ..kernel.agreement import DRAWS
+from ..kernel.evidence import Blocks, evidence, in_blocks, paged
 from ..numerics.weighted import kish
-from ..population import Layout, read_population
+from ..population.core import Population
+from ..population.crosscheck import checked
+from ..population.layout import Layout
+from ..population.model import Model, ModelFunction
+from ..population.selection import Selection, SelectionArgument
+from ..population.sites import HANDLERS
 from ..results.fit_record import log_evidence_variance
 
 
@@ -36,6 +44,12 @@ class Cuts:
         For every event. Choices in use run from 4 to the number of events.
     min_injection_ess
         Farr (2019) asks for four times the number of events.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> pr.Cuts(max_variance=1)
+    Cuts(max_variance=1, min_event_ess=None, min_injection_ess=None)
     """
 
     max_variance: float | None = None
@@ -72,53 +86,40 @@ class Evaluation(NamedTuple):
 class Likelihood:
     """A catalog's likelihood at the current precision."""
 
-    def __init__(
-        self, model: Any, catalog: Catalog, selection: Selection, rate: str | None, cuts: Cuts, *arguments: Any
-    ) -> None:
+    def __init__(self, model: Model, catalog: Catalog, selection: Selection, rate: str | None, cuts: Cuts) -> None:
         check_catalog(catalog)
-        check_selection(selection)
         if not isinstance(cuts, Cuts):
             raise InputError(f"cuts= takes Cuts(max_variance=...), or Cuts() for none; not {cuts!r}.")
-        self.population = population = read_population(model, Layout.of(catalog), None, *arguments)
+        population = model.read(Layout.of(catalog), None)
         assert population.hyperprior is not None
         self.hyperprior, self.selection, self.rate, self.cuts = population.hyperprior, selection, rate, cuts
-        self.events = [*catalog.events.values(), *([selection.event] if isinstance(selection, Injections) else [])]
+        # A sampler may be tracing the model that this is for.
+        with jax.ensure_compile_time_eval():
+            hyper = _prior_draws(self.hyperprior, DRAWS)
+            self.population = population = checked(population, catalog, hyper, gradients=True)
         self._size = len(catalog)
         self._sampled = np.array([not population.is_enumerated(event) for event in catalog.events.values()])
 
         parts, original_ess = [], []
-        for position, event in enumerate(self.events):
-            samples, count = population.samples(event), -(-event.size // BLOCK)
-            log_base = np.full(count * BLOCK, -np.inf, population.log_density.dtype)
-            log_base[: event.size] = samples.log_base
-            by_row = {name: padded(x, count * BLOCK) for name, x in samples.columns.items()}, log_base
-            by_block = population.covariates(event, position), np.int32(position)
-            parts.append(
-                jax.tree.map(lambda x, count=count: x.reshape(count, BLOCK, *x.shape[1:]), by_row)
-                + jax.tree.map(lambda x, count=count: np.repeat(x[None], count, 0), by_block)
-            )
-            original_ess.append(event.total or kish(samples.own_weights))
-        columns, log_base, covariates, owner = in_pages(*jax.tree.map(lambda *x: np.concatenate(x), *parts))
-        self._original_ess = np.array(original_ess)
+        for owner, (samples, covariates) in enumerate(weighed_tables(population, catalog, selection)):
+            parts.append(in_blocks(samples.columns, samples.log_base, covariates, owner, population.density.dtype))
+            original_ess.append(kish(samples.own_weights))
+        self._original_ess, self._tables = np.array(original_ess[: self._size]), len(parts)
         with jax.ensure_compile_time_eval():
-            terms = run(sample_terms, columns, covariates, stages=population.stages)
-            self.blocks = Blocks(terms, *jax.device_put((log_base, covariates, owner)))
+            self.blocks = paged(parts, population.density)
 
     def terms(self, blocks: Blocks, hyper: dict[str, Any]) -> Evaluation:
         """Evaluate it. ``blocks`` is an argument so that compiled code need not embed the samples."""
-        stages, size = self.population.stages, self._size
-        used = {name: hyper[name] for name in stages.hyper}
-        log_evidence, ess = evidence(blocks, used, stages=stages, num_events=len(self.events))
-        variance = log_evidence_variance(ess, self._original_ess)
-        log_selection, injection_ess, selection_variance = jnp.zeros(()), None, 0
-        if isinstance(self.selection, Injections):
-            log_selection, injection_ess, selection_variance = log_evidence[size], 1 / variance[size], variance[size]
-        elif self.selection:
-            log_selection = log_detected(self.selection, hyper)
-        expected = size if self.rate is None else self._rate(hyper) * jnp.exp(log_selection)
-        variance = variance[:size] * self._sampled
+        density, size = self.population.density, self._size
+        used = {name: hyper[name] for name in density.hyper}
+        log_evidence, ess = evidence(blocks, used, density=density, num_events=self._tables)
+        variance = log_evidence_variance(ess[:size], self._original_ess) * self._sampled
         least = jnp.where(self._sampled, ess[:size], jnp.inf).min()
-        total = variance.sum() + expected**2 * selection_variance
+        log_selection, selection_variance = self.selection.in_fit(hyper, log_evidence[size:], ess[size:])
+        total, injection_ess = variance.sum(), None
+        if selection_variance is not None:
+            expected = size if self.rate is None else self._rate(hyper) * jnp.exp(log_selection)
+            total, injection_ess = total + expected**2 * selection_variance, 1 / selection_variance
         return Evaluation(log_evidence[:size], variance, log_selection, least, injection_ess, total)
 
     def model(self, blocks: Blocks) -> None:
@@ -142,11 +143,28 @@ class Likelihood:
         return hyper[self.rate]
 
 
+def weighed_tables(population: Population, catalog: Catalog, selection: Selection) -> Iterator[tuple[Samples, Table]]:
+    """The samples and covariates of each event, and then of any injections."""
+    for position, event in enumerate(catalog.events.values()):
+        yield population.samples(event), population.covariates(event.covariates, position)
+    yield from selection.samples(population)
+
+
+def _prior_draws(hyperprior: Callable[[], dict[str, Any]], count: int) -> Table:
+    """Draws of every hyperparameter. An improper prior gives values near the origin."""
+
+    def draw(key: Array) -> dict[str, Any]:
+        with HANDLERS, handlers.block():
+            return handlers.substitute(handlers.seed(hyperprior, key), substitute_fn=init_to_sample)()
+
+    return jax.tree.map(np.asarray, jax.vmap(draw)(jax.random.split(jax.random.key(0), count)))
+
+
 def marginalize(
-    model: Any,
+    model: ModelFunction,
     catalog: Catalog,
     *,
-    selection: Selection = None,
+    selection: SelectionArgument = None,
     rate: str | None = None,
     cuts: Cuts | None = None,
     model_args: Sequence[Any] = (),
@@ -170,11 +188,30 @@ def marginalize(
         likelihood ``K^N exp(-K ξ) Π Z_i``. By default K is marginalised under the prior 1/K.
     cuts
         `Cuts`. Unlike `fit`, this cuts nothing by default, so watch ``log_likelihood_variance``.
+
+    Returns
+    -------
+    callable
+        The model.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from numpyro.infer import MCMC, NUTS
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> model = pr.marginalize(problem.model, pr.Catalog(problem.events, log_prior="log_prior"))
+    >>> mcmc = MCMC(NUTS(model), num_warmup=50, num_samples=50, progress_bar=False)
+    >>> mcmc.run(jax.random.key(0))
+    >>> mcmc.get_samples()["log_evidence"].shape
+    (50, 3)
     """
 
     @cache
     def likelihood(double_precision: bool) -> Likelihood:
-        return Likelihood(model, catalog, selection, rate, cuts or Cuts(), model_args, model_kwargs, parameters)
+        return Likelihood(
+            Model(model, model_args, model_kwargs, parameters), catalog, Selection.of(selection), rate, cuts or Cuts()
+        )
 
     def marginal_model() -> None:
         current = likelihood(jax.config.jax_enable_x64)

@@ -19,7 +19,7 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.util import constrain_fn, potential_energy
 
 from ..errors import InputError
-from ..kernel.executables import compiler_options
+from ..kernel.executables import compile_now
 from ..kernel.workers import cores, progress_bar
 from .likelihood import Likelihood
 
@@ -63,18 +63,18 @@ def sample(
         return hyper, likelihood.terms(blocks, hyper), stats
 
     # All tracing is done in this thread, because threads share NumPyro's handlers.
-    propose = _compile(partial(_candidates, likelihood.hyperprior), key)
+    propose = compile_now(partial(_candidates, likelihood.hyperprior), key)
     if not propose(key)[0]:
         raise InputError("The model has no hyperparameters to fit.")
-    begin = _compile(start, blocks, key, propose(key)[0])
+    begin = compile_now(start, blocks, key, propose(key)[0])
     states = []
     for chain_key in jax.random.split(key, num_chains):
         state, tried = _best_start(propose, partial(begin, blocks), chain_key)
         if state is None:
             raise NoStartingPoint(jax.jit(jax.vmap(hyper_at))(jax.tree.map(lambda *x: np.stack(x), *tried)))
         states.append(state)
-    step = _compile(lambda blocks, state: sample_kernel(state, (blocks,)), blocks, states[0])
-    record = _compile(observe, blocks, states[0])
+    step = compile_now(lambda blocks, state: sample_kernel(state, (blocks,)), blocks, states[0])
+    record = compile_now(observe, blocks, states[0])
     stop = threading.Event()
 
     def advance(state: Any, steps: int, keep: bool) -> tuple[Any, list[Any]]:
@@ -94,7 +94,7 @@ def sample(
             # A narrow population's likelihood is rough, and steps tuned elsewhere get stuck there. The draws so
             # far then count as warm-up. Shorter steps do not help with the jumps at a hard edge.
             diverged = np.mean([stats["diverging"] for *_, stats in draws])
-            if diverged > MOST_DIVERGENCES and not likelihood.population.stages.has_edges:
+            if diverged > MOST_DIVERGENCES and not likelihood.population.has_edges:
                 bar.total += num_samples
                 adapted = state.adapt_state._replace(step_size=state.adapt_state.step_size / 4)
                 _, draws = advance(state._replace(adapt_state=adapted), num_samples, keep=True)
@@ -113,13 +113,7 @@ def _settings(likelihood: Likelihood, size: int) -> dict[str, Any]:
     settings = {"dense_mass": size <= _MOST_FOR_DENSE_MASS, "trajectory_length": None}
     # A fitted bound makes the likelihood jump as it passes each sample. No step size removes that error, so aiming
     # for the usual acceptance would shrink the steps without end.
-    return settings | (
-        {"target_accept_prob": 0.6, "max_tree_depth": 8} if likelihood.population.stages.has_edges else {}
-    )
-
-
-def _compile(function: Callable[..., Any], *arguments: Any) -> Any:
-    return jax.jit(function).lower(*arguments).compile(compiler_options())
+    return settings | ({"target_accept_prob": 0.6, "max_tree_depth": 8} if likelihood.population.has_edges else {})
 
 
 def _candidates(hyperprior: Callable[[], Any], key: jax.Array) -> list[dict[str, Any]]:

@@ -14,8 +14,8 @@ from ..catalog.catalog import Catalog
 from ..catalog.events import Event
 from ..catalog.tables import Table, as_table, is_numeric, split_events
 from ..errors import InputError, listing
-from ..io.contents import Contents, read_contents
-from ..io.disk import named_files, reading, unchanged
+from ..io.contents import Contents, Label, read_contents
+from ..io.disk import PathLike, Paths, named_files, reading, unchanged
 from .columns import completed
 from .cosmology import PLANCK15_LAL, Cosmology, as_cosmology
 from .priors import DefaultPrior
@@ -47,7 +47,13 @@ _DISTANCE_BY_CLASS = {
 _DISTANCE_BY_ENDING = {"_cosmo": "source_frame", "_comoving": "source_frame", "_nocosmo": "euclidean"}
 
 
-def read_events(paths: Any, *, label: Any = None, distance_prior: Any = None, cosmology: Any = PLANCK15_LAL) -> Catalog:
+def read_events(
+    paths: Paths | Mapping[str, PathLike],
+    *,
+    label: Label | Mapping[str, Label] = None,
+    distance_prior: str | Mapping[str, str] | None = None,
+    cosmology: Any = PLANCK15_LAL,
+) -> Catalog:
     """Read GWTC-1, PESummary (HDF5, JSON, dat) and bilby files.
 
     ``mass_1``, ``mass_2`` and ``chirp_mass`` come out in the source frame, beside ``mass_1_detector`` and
@@ -94,7 +100,7 @@ def read_events(paths: Any, *, label: Any = None, distance_prior: Any = None, co
                 masses, spin_max = _mass_prior(contents.priors), _spin_max(path, contents, table)
                 prior = DefaultPrior(None if is_fixed else distance, masses, spin_max, cosmology)
             load = None if inner_name else unchanged(path, lambda: _read(path, chosen, cosmology)[1][""])
-            yield replace(Event.describe(name, table, prior, None), load=load)
+            yield replace(Event.named(name, table, prior, None, {}), load=load)
 
     catalog = Catalog._of(event for name, path in files.items() for event in events(name, path))
     for option, value in (("label", label), ("distance_prior", distance_prior)):
@@ -108,7 +114,7 @@ def read_events(paths: Any, *, label: Any = None, distance_prior: Any = None, co
     return catalog
 
 
-def _distance_prior(stored: str | None, given: Any, name: str) -> str:
+def _distance_prior(stored: str | None, given: str | Mapping[str, str] | None, name: str) -> str:
     distance = given.get(name, stored) if isinstance(given, Mapping) else stored or given
     if distance is None:
         raise InputError(
@@ -118,7 +124,7 @@ def _distance_prior(stored: str | None, given: Any, name: str) -> str:
     return distance
 
 
-def _read(path: Path, label: Any, cosmology: Cosmology) -> tuple[Contents, dict[str, Table]]:
+def _read(path: Path, label: Label, cosmology: Cosmology) -> tuple[Contents, dict[str, Table]]:
     """A file's tables by event. The name is empty if the file is one event."""
     with reading(path):
         contents = read_contents(path, label, usual_label="Overall_posterior")  # GWTC-1's combined analysis

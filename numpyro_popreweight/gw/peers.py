@@ -1,9 +1,9 @@
 """Working with the field's other packages: gwpopulation's models, and popsummary's files."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -12,9 +12,9 @@ import numpy as np
 
 from ..catalog.tables import components
 from ..errors import InputError, require
-from ..inference_data import flat_draws, group, posterior_of
-from ..io.disk import replacing
-from ..population import Density
+from ..inference_data import Result, flat_draws, group, posterior_of
+from ..io.disk import PathLike, replacing
+from ..population.density import Density
 from ..results.groups import DRAWS, FIGURES
 
 
@@ -37,6 +37,21 @@ def from_gwpopulation(
         As in `Density`.
     parameters
         The columns that the model is a density in. By default, those that it reads.
+
+    Returns
+    -------
+    Density
+        A model for `reweight` or `fit`.
+
+    Examples
+    --------
+    >>> import numpy as np, numpyro_popreweight as pr
+    >>> from gwpopulation.models.spin import gaussian_chi_eff
+    >>> model = pr.gw.from_gwpopulation(gaussian_chi_eff)
+    >>> catalog = pr.Catalog({"event": {"chi_eff": np.linspace(-1, 1, 1001)}}, prior=pr.FLAT)
+    >>> idata = pr.reweight({"mu_chi_eff": [0.05] * 100, "sigma_chi_eff": [0.1] * 100}, model, catalog)
+    >>> pr.summary(idata, catalog)[["mean", "sd"]].round(3).values.tolist()  # With no information, the population.
+    [[0.05, 0.1]]
     """
     import gwpopulation
     from bilby.hyper.model import Model
@@ -62,8 +77,27 @@ def from_gwpopulation(
     return Density(gwpopulation_model, hyperprior=hyperprior, parameters=parameters or ...)
 
 
-def to_popsummary(idata: Any, path: str | os.PathLike[str]) -> None:
-    """Write the hyper draws, and the reweighted draws that are paired with them, as a popsummary file."""
+def to_popsummary(idata: Result, path: PathLike) -> None:
+    """Write the hyper draws, and the reweighted draws that are paired with them, as a popsummary file.
+
+    Parameters
+    ----------
+    idata
+        A result of `reweight`, with no new events.
+    path
+        The HDF5 file to write. An old one is replaced only on success.
+
+    Examples
+    --------
+    >>> import h5py, numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> pr.gw.to_popsummary(idata, "population.h5")
+    >>> with h5py.File("population.h5") as file:
+    ...     file["posterior/reweighted_event_samples"].shape  # Event, sample, hyper draw, parameter.
+    (3, 1, 4000, 1)
+    """
     popsummary = require("popsummary", "gw")
     figures, draws = group(idata, FIGURES), group(idata, DRAWS)
     if not figures["in_fit"].all():
@@ -82,7 +116,7 @@ def to_popsummary(idata: Any, path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def _jax_backend(gwpopulation: Any) -> Iterator[None]:
+def _jax_backend(gwpopulation: ModuleType) -> Iterator[None]:
     before = gwpopulation.backend.__backend__
     # Left to itself, set_backend would switch the whole process to float64.
     with mock.patch.object(gwpopulation.backend, "_configure_jax"):

@@ -1,5 +1,6 @@
 """Every event against one hyper draw, differentiably: the work of a population fit."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..compiler.graph import Node
-from ..compiler.stages import Arrays, Stages, Terms
-from .executables import padded
+from ..compiler.stages import Arrays, Terms
+from .executables import run
+from .interface import LogDensity
+from .rows import padded
 
 BLOCK = 128
-_BLOCKS_PER_PAGE = 256
-_LOOK_UPS = ("gather", "dynamic_slice")
+_BLOCKS_PER_PAGE, _NUMBERS_PER_PAGE = 256, 2**22
 
 
 class Blocks(NamedTuple):
@@ -26,50 +27,52 @@ class Blocks(NamedTuple):
     owner: Any
 
 
-def in_pages(columns: Arrays, log_base: np.ndarray, covariates: Arrays, owner: np.ndarray) -> Any:
-    """Fold blocks into pages of equal size that fit the cache, with empty blocks to fill the last."""
-    pages = -(-len(owner) // _BLOCKS_PER_PAGE)
-    size = pages * -(-len(owner) // pages)
-    log_base = np.concatenate([log_base, np.full((size - len(owner), BLOCK), -np.inf, log_base.dtype)])
-    fold = lambda x: padded(x, size).reshape(pages, -1, *x.shape[1:])  # noqa: E731
-    return jax.tree.map(fold, (columns, log_base, covariates, owner))
+def in_blocks(
+    columns: Arrays, log_base: np.ndarray, covariates: Arrays, owner: int, dtype: np.dtype
+) -> tuple[Any, ...]:
+    """One table in whole blocks, each with the table's covariates and number. The padding has no weight."""
+    count = math.ceil(len(log_base) / BLOCK)
+    by_row = (
+        jax.tree.map(partial(padded, size=count * BLOCK), columns),
+        _weightless(log_base.astype(dtype), count * BLOCK),
+    )
+    by_block = covariates, np.int32(owner)
+    return (
+        *jax.tree.map(lambda x: x.reshape(count, BLOCK, *x.shape[1:]), by_row),
+        *jax.tree.map(lambda x: np.repeat(x[None], count, 0), by_block),
+    )
 
 
-def sample_terms(columns: Arrays, covariates: Arrays, *, stages: Stages) -> Terms:
-    """The part of the density that is computed once for the whole fit."""
-    return jax.vmap(jax.vmap(jax.vmap(stages.per_sample, (0, None))))(columns, covariates)
+def paged(tables: list[tuple[Any, ...]], density: LogDensity) -> Blocks:
+    """The blocks of all tables, in pages of equal size that fit the cache, with the work on samples alone done."""
+    columns, log_base, covariates, owner = jax.tree.map(lambda *x: np.concatenate(x), *tables)
+    most = np.clip(_NUMBERS_PER_PAGE // (BLOCK * density.pair_size), 1, _BLOCKS_PER_PAGE)
+    pages = math.ceil(len(owner) / most)
+    size = pages * math.ceil(len(owner) / pages)
+    columns, log_base, covariates, owner = jax.tree.map(
+        lambda x: padded(x, size).reshape(pages, -1, *x.shape[1:]),
+        (columns, _weightless(log_base, size), covariates, owner),
+    )
+    terms = run(_sample_terms, columns, covariates, density=density, shape=log_base.shape)
+    return Blocks(terms, *jax.device_put((log_base, covariates, owner)))
 
 
-@partial(jax.jit, static_argnames=("stages", "num_events"))
-def evidence(blocks: Blocks, hyper: Arrays, *, stages: Stages, num_events: int) -> tuple[Array, Array]:
+@partial(jax.jit, static_argnames=("density", "num_events"))
+def evidence(blocks: Blocks, hyper: Arrays, *, density: LogDensity, num_events: int) -> tuple[Array, Array]:
     """Each event's log Z and ESS."""
-    draw_terms = stages.per_draw(hyper)
-
-    tables = {node.operands[0] for node in stages.inner_loop if node.op in _LOOK_UPS}
-
-    def per_row(terms: Terms, zero: Array, covariates: Arrays, event_terms: Terms) -> tuple[Array, Array]:
-        # Outside the support, a row's share of the gradient is often 0 × inf. It can be dropped only before the
-        # shares are added up, so each row gets its own copy (+ zero) of the per-draw terms, or of what it looks up.
-        def guard(x: Array) -> Array:
-            return _finite_gradient(x + zero) if x.dtype == zero.dtype else x
-
-        def bind(node: Node, *values: Any) -> Array:
-            return guard(node.bind(*values)) if node.op in _LOOK_UPS else node.bind(*values)
-
-        own = tuple(x if node in tables else guard(x) for node, x in zip(stages.event_terms, event_terms, strict=True))
-        return stages.per_pair(terms, covariates, own, bind)
+    draw_terms = density.per_draw(hyper)
 
     # Computing a page again for its gradient is quicker than keeping all pages' intermediate values.
     @partial(jax.checkpoint, prevent_cse=False)
-    def per_block(terms: Terms, log_base: Array, covariates: Arrays, zeros: Array) -> tuple[Array, Array, Array]:
-        event_terms = stages.per_event(draw_terms, covariates)
-        exponent, factor = jax.vmap(per_row, (0, 0, None, None))(terms, zeros, covariates, event_terms)
+    def per_block(terms: Terms, log_base: Array, covariates: Arrays) -> tuple[Array, Array, Array]:
+        event_terms = density.per_event(draw_terms, covariates)
+        exponent, factor = density.per_block(terms, covariates, event_terms, BLOCK)
         exponent += log_base
         peak = lax.stop_gradient(exponent).max()
         weights = factor * jnp.exp(exponent - _finite(peak))
         return peak, weights.sum(), (weights * weights).sum()
 
-    by_page = lax.map(lambda page: jax.vmap(per_block)(*page, jnp.zeros_like(page[1])), blocks[:3])
+    by_page = lax.map(lambda page: jax.vmap(per_block)(*page), blocks[:3])
     peaks, sums, squares = (x.ravel() for x in by_page)
     owner = blocks.owner.ravel()
     by_event = {"segment_ids": owner, "num_segments": num_events, "indices_are_sorted": True}
@@ -85,9 +88,12 @@ def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-@jax.custom_vjp
-def _finite_gradient(x: Array) -> Array:
-    return x
+def _sample_terms(columns: Arrays, covariates: Arrays, *, density: LogDensity, shape: tuple[int, ...]) -> Terms:
+    pages, blocks, rows = shape
+    per_block = jax.vmap(density.per_sample, (0, None), axis_size=rows)
+    return jax.vmap(jax.vmap(per_block, axis_size=blocks), axis_size=pages)(columns, covariates)
 
 
-_finite_gradient.defvjp(lambda x: (x, None), lambda _, share: (_finite(share),))
+def _weightless(log_base: np.ndarray, size: int) -> np.ndarray:
+    """Padded to ``size`` entries, with no weight in the padding."""
+    return np.concatenate([log_base, np.full((size - len(log_base), *log_base.shape[1:]), -np.inf, log_base.dtype)])

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..compiler.algebra import bind_with_fast_exp, exp
-from ..compiler.stages import Arrays, Stages, Terms
+from ..compiler.algebra import exp
+from ..compiler.stages import Arrays, Terms
+from .interface import LogDensity
 
-_BLOCK = 16
+BLOCK = 16
 _matmul = partial(jnp.matmul, precision="highest")
 
 
@@ -61,23 +62,23 @@ class Swept(NamedTuple):
     marginal: Any
 
 
-def sweep(rows: Rows, lanes: Lanes, *, stages: Stages, tiling: Tiling, rescale: bool) -> Swept:
+def sweep(rows: Rows, lanes: Lanes, *, density: LogDensity, tiling: Tiling, rescale: bool) -> Swept:
     """Weigh every row under every lane's hyper draw.
 
     Without ``rescale`` the weights are taken as they come, which saves a pass. `in_range` tells if that was safe.
     """
     chunks, tiles, width = tiling.capacity // tiling.chunk, tiling.lanes // tiling.width, tiling.width
     zeros = partial(jnp.zeros, dtype=rows.log_base.dtype)
-    per_sample = jax.vmap(stages.per_sample, (0, None), axis_size=tiling.capacity)
+    per_sample = jax.vmap(density.per_sample, (0, None), axis_size=tiling.capacity)
     by_chunk = _fold((per_sample(rows.columns, rows.covariates), rows.log_base), chunks)
     by_tile = _fold(lanes[:3], tiles)
-    per_pair = jax.vmap(partial(stages.per_pair, bind=bind_with_fast_exp), (0, None, None), axis_size=tiling.chunk)
+    per_pair = jax.vmap(density.per_pair, (0, None, None), axis_size=tiling.chunk)
     per_pair = jax.vmap(per_pair, (None, None, 0), axis_size=width)
 
     def visit_tile(tile: Array, state: tuple[Array, Array, Swept]) -> tuple[Array, Array, Swept]:
         buffer, running, swept = state
         draw_terms, share, uniforms = _get(by_tile, tile)
-        event_terms = jax.vmap(stages.per_event, (0, None), axis_size=width)(draw_terms, rows.covariates)
+        event_terms = jax.vmap(density.per_event, (0, None), axis_size=width)(draw_terms, rows.covariates)
 
         def weight_parts(chunk: Array) -> tuple[Array, Array]:
             sample_terms, log_base = _get(by_chunk, chunk)
@@ -136,10 +137,10 @@ def _inverse_cdf(buffer: Array, starts: Array, targets: Array) -> Array:
     """The row in which the running sum of each lane passes each of its targets: by chunk, block, then row."""
     lane = jnp.arange(len(targets))[:, None]
     chunk = (starts[..., None] <= targets).sum(0, dtype=jnp.int32) - 1
-    blocks = buffer.at[chunk, lane].get(mode="clip").reshape(*targets.shape, -1, _BLOCK)
+    blocks = buffer.at[chunk, lane].get(mode="clip").reshape(*targets.shape, -1, BLOCK)
     block, targets = _pick(blocks.sum(-1), targets - starts.at[chunk, lane].get(mode="clip"))
     row, _ = _pick(jnp.take_along_axis(blocks, block[..., None, None], -2, mode="clip")[..., 0, :], targets)
-    return chunk * buffer.shape[-1] + block * _BLOCK + row
+    return chunk * buffer.shape[-1] + block * BLOCK + row
 
 
 def _pick(weights: Array, targets: Array) -> tuple[Array, Array]:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..catalog.events import Samples
-from ..compiler.stages import Stages, Terms
+from ..compiler.stages import Terms
 from ..compiler.tracing import precision
-from .executables import compiled, for_each_row, padded
+from .executables import compiled
+from .interface import LogDensity
+from .rows import for_each_row, padded
 from .sweep import Lanes, Rows, Swept, Tiling, in_range, sweep
 from .tiles import first_equal, seat, tilings
 
@@ -28,18 +29,27 @@ class Weighed(NamedTuple):
 
 
 class Sweeper:
-    """A population and its hyper draws, ready for events of the given lengths. Threads may share it."""
+    """A population and its hyper draws, ready for events of the given lengths. Threads may share it.
+
+    Each draw is taken ``repeats`` times in a row, for as many rows drawn.
+    """
 
     def __init__(
-        self, stages: Stages, hyper: dict[str, np.ndarray], count: int, sizes: list[int], calls: int = 1
+        self,
+        density: LogDensity,
+        hyper: dict[str, np.ndarray],
+        count: int,
+        sizes: list[int],
+        calls: int = 1,
+        repeats: int = 1,
     ) -> None:
-        self.stages, self.count = stages, count
-        self.hyper = {name: hyper[name] for name in stages.hyper}
-        self._dtype = stages.log_density.dtype
-        self._first_equal = first_equal(self.hyper, count)
+        self.density, self.count = density, count * repeats
+        self.hyper = {name: hyper[name] for name in density.hyper}
+        self._dtype = density.dtype
+        self._first_equal = first_equal(self.hyper, count).repeat(repeats)
         self._seating = seat(self._first_equal)
-        self._term_bytes = sum(math.prod(node.shape) * node.dtype.itemsize for node in stages.draw_terms)
-        self._tilings = tilings(sizes, len(self._seating.source), self._term_bytes, calls)
+        self._term_bytes = sum(math.prod(node.shape) * node.dtype.itemsize for node in density.draw_terms)
+        self._tilings = tilings(sizes, len(self._seating.source), self._term_bytes, density.pair_size, calls)
         self._held: dict[tuple[int, bytes], Terms] = {}
         self._lock = threading.Lock()
 
@@ -50,14 +60,15 @@ class Sweeper:
 
     def weigh(
         self,
-        samples: Samples,
+        columns: dict[str, np.ndarray],
+        log_base: np.ndarray,
         covariates: dict[str, np.ndarray],
         uniforms: np.ndarray | None = None,
         draws: np.ndarray | None = None,
         map_calls: Callable[..., Iterable[Any]] = map,
     ) -> Weighed:
         """Draw a row for each uniform: under each hyper draw in turn, or under those numbered in ``draws``."""
-        size, seats = len(samples.log_base), self._seating.seats_per_lane
+        size, seats = len(log_base), self._seating.seats_per_lane
         tiling = self._tilings[size]
         seating = self._seating if draws is None else seat(self._first_equal[draws], seats)
         share = np.bincount(seating.lane) / self.count
@@ -65,11 +76,11 @@ class Sweeper:
         if uniforms is not None:
             seated[seating.lane, seating.seat] = np.minimum(uniforms, 1 - np.finfo(self._dtype).epsneg)
 
-        offset = samples.log_base[samples.own_weights > 0].mean()
-        log_base = np.full(tiling.capacity, -np.inf, self._dtype)
-        log_base[:size] = samples.log_base - offset
-        columns = {name: padded(x, tiling.capacity) for name, x in samples.columns.items()}
-        rows = Rows(columns, log_base, covariates, np.int32(-(-size // tiling.chunk)))
+        offset = log_base[log_base > -np.inf].mean()
+        centred = np.full(tiling.capacity, -np.inf, self._dtype)
+        centred[:size] = log_base - offset
+        columns = {name: padded(x, tiling.capacity) for name, x in columns.items()}
+        rows = Rows(columns, centred, covariates, np.int32(-(-size // tiling.chunk)))
 
         def call(start: int) -> Swept:
             part = slice(start, start + tiling.lanes)
@@ -92,12 +103,12 @@ class Sweeper:
     ) -> Swept:
         used = len(source)
         share = np.concatenate([share, np.zeros(tiling.lanes - used)]).astype(self._dtype)
-        shapes = tuple(jax.ShapeDtypeStruct((tiling.lanes, *x.shape), x.dtype) for x in self.stages.draw_terms)
+        shapes = tuple(jax.ShapeDtypeStruct((tiling.lanes, *x.shape), x.dtype) for x in self.density.draw_terms)
         lanes = Lanes(shapes, share, padded(uniforms, tiling.lanes), np.int32(-(-used // tiling.width)))
         with precision(self._dtype):
             terms = None
             for rescale in (False, True):
-                kernel = compiled(sweep, rows, lanes, stages=self.stages, tiling=tiling, rescale=rescale)
+                kernel = compiled(sweep, rows, lanes, density=self.density, tiling=tiling, rescale=rescale)
                 terms = terms or self._terms(source, tiling.lanes, hold)
                 swept = Swept(*map(np.asarray, kernel(rows, lanes._replace(terms=terms))))
                 if in_range(swept)[:used].all():
@@ -106,9 +117,11 @@ class Sweeper:
 
     def _terms(self, source: np.ndarray, lanes: int, hold: bool) -> Terms:
         def compute() -> Terms:
+            if not (density := self.density).draw_terms:
+                return ()
+            hyper = {name: np.asarray(self.hyper[name][source], x.dtype) for name, x in density.hyper.items()}
             with precision(self._dtype):
-                hyper = {name: x[source] for name, x in self.hyper.items()}
-                return jax.device_put(for_each_row(self.stages.draw_terms, "hyper", hyper, lanes))
+                return jax.device_put(for_each_row(type(density).per_draw, density, hyper, lanes, density.draw_size))
 
         key = lanes, source.tobytes()
         with self._lock:

@@ -1,5 +1,6 @@
 """The shapes that events and hyper draws are packed into."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,11 +8,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .sweep import Tiling
+from .sweep import BLOCK, Tiling
 
 # By device: the weights in one step of the inner loop, the hyper draws in a tile, and the weights held for a tile.
 TILE_SIZES = {"cpu": (2**13, 2**5, 2**22), "accelerator": (2**23, 2**10, 2**26)}
-_MOST_LANES = 4096
+_FEWEST_LANES, _MOST_LANES = 16, 4096
 _WEIGHTS_PER_CALL = 2**28
 _TERM_BYTES_PER_CALL = 2**26
 _ROWS_WORTH_A_COMPILATION = 10**7
@@ -48,28 +49,43 @@ def seat(draws: np.ndarray, seats_per_lane: int | None = None) -> Seating:
     return Seating((np.cumsum(lanes) - lanes)[group] + rank // seats, rank % seats, np.repeat(distinct, lanes), seats)
 
 
-def tilings(sizes: Sequence[int], lanes: int, term_bytes: int, calls: int = 1) -> dict[int, Tiling]:
+def tilings(sizes: Sequence[int], lanes: int, term_bytes: int, pair_size: int, calls: int = 1) -> dict[int, Tiling]:
     """A tiling for each length of event, with at least ``calls`` calls an event. Each distinct one is compiled."""
-    step, widest, held = TILE_SIZES["cpu" if jax.default_backend() == "cpu" else "accelerator"]
     counts = Counter(map(_capacity, sizes))
     chosen: dict[int, Tiling] = {}
     tiling = None
     for capacity in sorted(counts, reverse=True):
         shorter = sum(count for length, count in counts.items() if length <= capacity)
         if tiling is None or shorter * (tiling.capacity - capacity) > _ROWS_WORTH_A_COMPILATION:
-            most = min(_MOST_LANES, _WEIGHTS_PER_CALL // capacity, _TERM_BYTES_PER_CALL // max(term_bytes, 1))
-            per_call = min(_power_of_two(max(-(-lanes // calls), 16)), _power_of_two(most + 1) // 2 or 1)
-            width = min(widest, per_call, _power_of_two(held // capacity + 1) // 2 or 1)
-            tiling = Tiling(
-                capacity, min(capacity, step // width, 2**13), per_call, width, 8 if capacity <= 2**18 else 1
-            )
+            tiling = _tiling(capacity, _lanes_per_call(capacity, lanes, term_bytes, calls), pair_size)
         chosen[capacity] = tiling
     return {size: chosen[_capacity(size)] for size in set(sizes)}
 
 
+def _lanes_per_call(capacity: int, lanes: int, term_bytes: int, calls: int) -> int:
+    """An even share of the lanes, unless a call would then take too long or its terms too much memory."""
+    share = max(math.ceil(lanes / calls), _FEWEST_LANES)
+    for_time = _WEIGHTS_PER_CALL // capacity
+    for_memory = _TERM_BYTES_PER_CALL // max(term_bytes, 1)
+    return min(_power_of_two_above(share), _power_of_two_below(min(_MOST_LANES, for_time, for_memory)))
+
+
+def _tiling(capacity: int, lanes: int, pair_size: int) -> Tiling:
+    step, widest, held = TILE_SIZES["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+    # A density that makes large arrays for each weight takes fewer weights at a time.
+    step = max(min(step, _power_of_two_below(held // pair_size)), BLOCK)
+    width = min(widest, lanes, step // BLOCK, _power_of_two_below(held // capacity))
+    chunk = min(capacity, step // width, 2**13)
+    return Tiling(capacity, chunk, lanes, width, batches=8 if capacity <= 2**18 else 1)
+
+
 def _capacity(size: int) -> int:
-    return _power_of_two(max(size, 32)) if size <= 2**20 else -(-size // 2**20) * 2**20
+    return _power_of_two_above(max(size, 32)) if size <= 2**20 else -(-size // 2**20) * 2**20
 
 
-def _power_of_two(at_least: int) -> int:
+def _power_of_two_above(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
+
+
+def _power_of_two_below(at_most: int) -> int:
+    return 1 << (max(at_most, 1).bit_length() - 1)

@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import cloudpickle
 from tqdm import tqdm
 
+Value = TypeVar("Value")
 _PATIENCE = 2  # Seconds before a progress bar appears unasked.
 
 
@@ -40,15 +41,15 @@ def in_order(executor: Executor, function: Callable[[Any], Any], items: Iterable
             future.cancel()
 
 
-class Portable:
+class Portable(Generic[Value]):
     """A value made by a function, which another process makes anew, once. The function may be a closure."""
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self._make = make
+    def __init__(self, make: Callable[[], Value], made: Value | None = None) -> None:
+        self._make, self._made = make, made
 
     @cached_property
-    def value(self) -> Any:
-        return self._make()
+    def value(self) -> Value:
+        return self._make() if self._made is None else self._made
 
     @cached_property
     def _pickled(self) -> bytes:

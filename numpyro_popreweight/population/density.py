@@ -7,14 +7,18 @@ from types import EllipsisType
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
 
 from ..catalog.catalog import as_names
 from ..catalog.events import Form
 from ..compiler.graph import placeholder, placeholders
 from ..compiler.tracing import trace_per_sample
 from ..errors import InputError, about, case_hint, listing
-from .core import Layout, Population
-from .sites import survey, without_sites
+from ..kernel.plain import Plain
+from .core import Population
+from .layout import Layout
+from .sites import HANDLERS, survey, without_sites
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,16 @@ class Density:
 
     Examples
     --------
-    >>> population = Density(lambda event, hyper: dist.Normal(hyper["mu"], hyper["tau"]).log_prob(event["theta"]))
+    >>> import numpyro.distributions as dist
+    >>> import numpyro_popreweight as pr
+    >>> population = pr.Density(lambda event, hyper: dist.Normal(hyper["mu"], hyper["tau"]).log_prob(event["theta"]))
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> idata = pr.reweight(problem.hyperposterior(), population, pr.Catalog(problem.events, log_prior="log_prior"))
+    >>> idata["posterior_reweighted"]["theta"].dims
+    ('chain', 'draw', 'event')
     """
 
-    log_density: Callable[[dict[str, Any], dict[str, Any]], Any]
+    log_density: Callable[[dict[str, Array], dict[str, Array]], ArrayLike]
     _: KW_ONLY
     hyperprior: Callable[..., Any] | None = None
     parameters: Sequence[str] | EllipsisType | None = None
@@ -64,14 +74,15 @@ def read_density(
         }
         hyperprior = without_sites(model, ())
 
-    def log_density(event: dict[str, Any], hyper: dict[str, Any]) -> Any:
-        return jnp.asarray(density.log_density(event, hyper), float)
+    def log_density(event: dict[str, Array], hyper: dict[str, Array]) -> Array:
+        with HANDLERS:  # It may switch another library's back end, as for gwpopulation.
+            return jnp.asarray(density.log_density(event, hyper), float)
 
-    columns = {name: layout.column(name) for name in layout.forms}
+    columns, covariates = {name: layout.column(name) for name in layout.forms}, layout.covariate_inputs()
     hyper = {name: placeholder("hyper", name, *form) for name, form in posterior.items()}
     with about("The Density"):
         try:
-            node = trace_per_sample(log_density, columns, layout.covariate_inputs(), hyper)
+            node, function = trace_per_sample(log_density, columns, covariates, hyper)
         except KeyError as error:
             raise InputError(
                 f"it asks for {error}, but `event` holds {listing([*columns, *layout.covariates], 30)} and `hyper` "
@@ -90,4 +101,7 @@ def read_density(
             raise InputError(f"it reads none of the columns {listing(columns)}. It is called as f(event, hyper).")
         for name in parameters or ():
             layout.column(name)
-    return Population(tuple(dict.fromkeys(parameters or read)), node, hyperprior)
+    plain = Plain(function, (columns, covariates, hyper), (node,))
+    return Population(
+        tuple(dict.fromkeys(parameters or read)), layout.size, node, plain, tuple(plain.covariates), hyperprior
+    )

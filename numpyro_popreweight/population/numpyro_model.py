@@ -1,32 +1,35 @@
 """Reading a NumPyro model: one event's model, or a joint fit's with its plate and data."""
 
+import dataclasses
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpyro import distributions as dist
-from numpyro import handlers
 
 from ..catalog.events import Form
 from ..compiler.algebra import open_calls
 from ..compiler.elements import element_of
-from ..compiler.graph import Node, apply, placeholder, replace
+from ..compiler.graph import Node, apply, placeholder, placeholders, replace
+from ..compiler.stages import Arrays
 from ..compiler.tracing import trace
-from ..errors import InputError, about, listing
-from ..numerics.support import log_prob_and_support
-from .core import POSITION, Layout, Population
+from ..errors import InputError, listing
+from ..kernel.plain import Plain
+from .alignment import Alignment, align
+from .core import Population
+from .layout import POSITION, Layout
 from .noncentred import invert
-from .roles import check_clashes, check_hyperparameters, check_other_sites, latent_behind, parameter_sites
-from .sites import Site, run_model, survey, without_sites
+from .plain_model import PlainModel, tied, total
+from .roles import check_clashes, check_hyperparameters, check_other_sites, latent_behind
+from .sites import run_model, site_term, without_sites
 
 Term = tuple[Node, Node]
 """A site's log probability, and whether its value is in its support."""
 
 
 def read_model(
-    model: Callable[..., Any],
+    function: Callable[..., Any],
     layout: Layout,
     posterior: dict[str, Form] | None,
     args: tuple[Any, ...],
@@ -34,171 +37,92 @@ def read_model(
     parameters: list[str] | None,
 ) -> Population:
     """Trace a model, and keep the terms that make one event's density."""
-    kwargs = layout.assumed_by(model) | getattr(model, "keywords", {}) | kwargs
-    call, covariates, sites, axes = _line_up(partial(model, *args, **kwargs), layout, parameters)
-    joint = None not in axes.values()
-    whole = {name: _all_events(name, layout) if joint else layout.column(name) for name in axes}
-    values = {name: _as_site(whole[name], sites[name], axes[name]) for name in axes}
-    own = {name: _as_site(layout.column(name), sites[name], axes[name], alone=True) for name in axes}
-    nodes, terms = _trace_sites(call, covariates, sites, posterior, values, own)
-    if parameters is None and not joint:
-        check_clashes(axes, terms, sites, posterior or {})
+    kwargs = layout.assumed_by(function) | getattr(function, "keywords", {}) | kwargs
+    model = align(partial(function, *args, **kwargs), layout, parameters)
+    sites, hyper_inputs = model.sites, _hyper_inputs(model, posterior)
+    nodes, terms = _trace_sites(model, hyper_inputs)
+    if parameters is None and not model.joint:
+        check_clashes(model.axes, terms, sites, posterior or {})
 
-    carriers = {name: name for name in axes if sites[name].kind == "latent"}
-    for name in [name for name in axes if name not in carriers]:
-        latent = latent_behind(name, nodes, terms, sites, posterior, joint, asked=parameters is not None)
-        if latent is None:
-            del axes[name]
-            continue
-        nodes, terms = _centre(name, latent, values[name], nodes, terms)
-        carriers[name] = latent
+    carriers = {name: name for name in model.axes if sites[name].kind == "latent"}
+    for name in [name for name in model.axes if name not in carriers]:
+        if latent := latent_behind(name, nodes, terms, sites, posterior, model.joint, asked=parameters is not None):
+            nodes, terms = _centre(model, name, latent, nodes, terms)
+            carriers[name] = latent
     if not carriers:
         raise InputError(f"No sample site is an event parameter. The catalog's columns are {listing(layout.forms)}.")
+    model = dataclasses.replace(model, axes={name: axis for name, axis in model.axes.items() if name in carriers})
 
     on_events = set(carriers.values())
     on_events |= {name for name in sites if (terms[name][0] if name in terms else nodes[name]).kinds - {"hyper"}}
-    derived = {name: nodes[name] for name in sites if name in on_events - {*axes, *terms}}
-    plates = {plate for name in carriers for axis, plate in sites[carriers[name]].plates.items() if axis == axes[name]}
+    derived = {name: nodes[name] for name in sites if name in on_events - {*carriers, *terms}}
+    plates = {sites[site].plates.get(model.axes[name]) for name, site in carriers.items()} - {None}
     check_other_sites(sites, terms, set(carriers.values()), on_events, plates)
 
-    position = placeholder("event", POSITION, (), int)
-    rows = {whole[name]: (0, layout.column(name)) for name in axes}
-    own_terms = [
-        _own_term(name, terms[site], axes[name], layout.size, position, rows) for name, site in carriers.items()
-    ]
-    log_density = apply(_total, own_terms)
+    own_terms = [_by_event(model, name, terms[site]) for name, site in carriers.items()]
+    log_density = _one_event(model, own_terms)
     hyper = [site for name, site in sites.items() if name not in on_events]
-    check_hyperparameters(hyper, [log_density, *derived.values()], terms, posterior, plates, layout)
+    check_hyperparameters(hyper, [own_terms, derived], terms, posterior, plates, layout)
 
-    wide = frozenset(name for name, node in derived.items() if joint and layout.size not in node.shape)
-    known_axes = {sites[name].shape: axis for name, axis in axes.items() if axis is not None}
-    for name in derived.keys() - wide if joint else ():
-        axis = known_axes.get(derived[name].shape, derived[name].shape.index(layout.size))
-        derived[name] = apply(partial(jnp.moveaxis, source=axis, destination=0), derived[name])
-    by_event = {name: layout.covariates[name] for name in covariates}
+    as_written = PlainModel(model, carriers, {site: nodes[site] for name, site in carriers.items() if site != name})
+    plain = _plain(as_written, own_terms, {name: x for name, x in hyper_inputs.items() if name not in on_events})
+    wide = frozenset(name for name, node in derived.items() if model.joint and layout.size not in node.shape)
+    first_event = {name: layout.covariates[name][0] for name in model.covariates}
     return Population(
-        parameters=tuple(axes),
-        log_density=log_density,
-        hyperprior=without_sites(partial(call, **{name: x[0] for name, x in by_event.items()}), on_events),
-        derived=derived,
-        joint=joint,
+        parameters=tuple(model.axes),
+        num_events=layout.size,
+        graph=log_density,
+        plain=plain,
+        varies_by=tuple(plain.covariates if log_density is None else placeholders(log_density, "event")),
+        hyperprior=without_sites(partial(model.call, **first_event), on_events),
+        derived={name: node if name in wide else _events_first(model, node) for name, node in derived.items()},
+        joint=model.joint,
         catalog_wide=wide,
-        discrete=frozenset(name for name in axes if sites[name].dtype.kind != "f"),
-        simulate=partial(_simulate, call, by_event, [x.name for x in hyper if x.kind != "deterministic"], axes, layout),
-        check_table=getattr(getattr(model, "func", model), "check_table", Population.check_table),
+        discrete=frozenset(name for name in carriers if sites[name].dtype.kind != "f"),
+        simulate=partial(model.simulate, [site.name for site in hyper if site.kind != "deterministic"]),
+        check_table=getattr(getattr(function, "func", function), "check_table", Population.check_table),
+        check_independence=partial(as_written.check_independence, plain),
     )
 
 
-def _simulate(
-    call: Callable[..., Any],
-    covariates: dict[str, Any],
-    hyper_names: list[str],
-    axes: dict[str, int | None],
-    layout: Layout,
-    key: jax.Array,
-    hyper: dict[str, Any],
-) -> dict[str, Any]:
-    given = handlers.substitute(call, {name: hyper[name] for name in hyper_names if name in hyper})
-
-    def run(key: jax.Array, covariates: dict[str, Any]) -> dict[str, Any]:
-        traced = run_model(handlers.seed(given, key), {}, covariates)
-        return {name: jnp.moveaxis(jnp.atleast_1d(traced[name]["value"]), axis or 0, 0) for name, axis in axes.items()}
-
-    of_one_event = None in axes.values()
-    drawn = jax.vmap(run)(jax.random.split(key, layout.size), covariates) if of_one_event else run(key, {})
-    return {name: x.reshape(layout.size, *layout.forms[name].shape) for name, x in drawn.items()}
-
-
-def _line_up(
-    call: Callable[..., Any], layout: Layout, parameters: list[str] | None
-) -> tuple[Callable[..., Any], dict[str, Node], dict[str, Site], dict[str, int | None]]:
-    """Find out whether the model is of one event, and takes one event's covariates, or of all."""
-
-    def attempt(call: Callable[..., Any], covariates: dict[str, Node]) -> Any:
-        sites = survey(call, covariates)
-        names = parameter_sites(sites, layout, parameters)
-        axes = {name: sites[name].event_axis(layout.forms[name], layout.size) for name in names}
-        if len({axis is None for axis in axes.values()}) > 1:
-            outside = listing(name for name, axis in axes.items() if axis is None)
-            raise InputError(
-                f"Site {outside} is named like a column but is outside the events' plate. If it is a "
-                f"hyperparameter, pass parameters={[name for name, axis in axes.items() if axis is not None]}."
-            )
-        return call, covariates, sites, axes
-
-    failures = []
-    attempts: list[Any] = [(call, layout.covariate_inputs()), (partial(call, **layout.covariates), {})]
-    for as_joint, arguments in enumerate(attempts if layout.covariates else attempts[:1]):
-        try:
-            found = attempt(*arguments)
-        except (TypeError, ValueError, IndexError, AssertionError) as error:
-            failures.append(error)
-            continue
-        if not layout.covariates or as_joint == (None not in found[-1].values()) or layout.size == 1:
-            return found
-    failure = min(failures, key=lambda error: not isinstance(error, InputError), default=None)
-    if failure is None or (type(failure) is TypeError and "argument" in str(failure)):
-        raise InputError(
-            f"The model could not be called with model_args, model_kwargs and, as keyword arguments, the covariates "
-            f"({listing(layout.covariates)}): {failure}. A function of (event, hyper) goes inside Density(...)."
-        ) from failure
-    raise failure
-
-
-def _all_events(name: str, layout: Layout) -> Node:
-    column = layout.column(name)
-    return placeholder("catalog", name, (layout.size, *column.shape), column.dtype)
-
-
-def _as_site(column: Node, site: Site, axis: int | None, alone: bool = False) -> Node:
-    """A column in a site's shape. ``alone`` is one event's row, still as a float, for its own log probability."""
-    dtype = float if alone else site.dtype
-    if axis is None:
-        return apply(lambda x: x.reshape(site.shape).astype(dtype), column)
-    others = site.shape[:axis] + site.shape[axis + 1 :]
-    return apply(lambda x: jnp.moveaxis(x.reshape(-1, *others), 0, axis).astype(dtype), column)
-
-
-def _trace_sites(
-    call: Callable[..., Any],
-    covariates: dict[str, Node],
-    sites: dict[str, Site],
-    posterior: dict[str, Form] | None,
-    values: dict[str, Node],
-    own: dict[str, Node],
-) -> tuple[dict[str, Node], dict[str, Term]]:
-    """Every site's value, and every sample site's term."""
-    inputs = {
-        name: values.get(name) or placeholder("hyper", name, site.shape, site.dtype)
-        for name, site in sites.items()
-        if site.kind == "latent"
+def _hyper_inputs(model: Alignment, posterior: dict[str, Form] | None) -> dict[str, Node]:
+    """An input for each site that takes its value from a hyper draw."""
+    inputs = {}
+    for name, site in model.sites.items():
         # What LocScaleReparam learns changes no density, and MCMC leaves it out of the posterior.
-        or (site.kind == "param" and (posterior is None or name in posterior or not name.endswith("_centered")))
-    }
-    for name, site in sites.items():
-        if site.kind == "constant" and name in (posterior or ()):
+        learned = site.kind == "param" and (posterior is None or name in posterior or not name.endswith("_centered"))
+        if learned or (site.kind == "latent" and name not in model.axes):
+            inputs[name] = placeholder("hyper", name, site.shape, site.dtype)
+        elif site.kind == "constant" and name in (posterior or ()):
             inputs[name] = placeholder("hyper", name, site.shape, float)
+    return inputs
 
-    def run(inputs: dict[str, Any], covariates: dict[str, Any], own: dict[str, Any]) -> Any:
-        traced, terms = run_model(call, inputs, covariates), {}
-        for name, site in sites.items():
-            fn, value = traced[name].get("fn"), traced[name]["value"]
+
+def _trace_sites(model: Alignment, hyper: dict[str, Node]) -> tuple[dict[str, Node], dict[str, Term]]:
+    """Every site's value, and every sample site's term."""
+    measured = [name for name in model.axes if model.sites[name].kind == "latent"]
+
+    def run(columns: Arrays, rows: Arrays, covariates: Arrays, hyper: Arrays) -> tuple[Arrays, Arrays]:
+        values = hyper | {name: model.as_site(name, x) for name, x in columns.items()}
+        traced, terms = run_model(model.call, values, covariates), {}
+        for name, site in model.sites.items():
+            # A parameter's own term is taken at one event's row, which stays a float so that a fraction shows.
+            value = model.as_site(name, rows[name], float) if name in rows else traced[name]["value"]
             if site.kind == "latent":
-                while isinstance(fn, dist.Independent):  # It may sum over events.
-                    fn = fn.base_dist
-                with about(f"Site {name!r}"):
-                    terms[name] = log_prob_and_support(fn, own.get(name, value))
+                terms[name] = site_term(traced[name], value)
             elif site.kind in ("observed", "factor"):
-                terms[name] = jnp.asarray(fn.log_prob(value)), jnp.asarray(True)
-        return {name: jnp.asarray(traced[name]["value"]) for name in sites}, terms
+                terms[name] = jnp.asarray(traced[name]["fn"].log_prob(value)), jnp.asarray(True)
+        return {name: jnp.asarray(traced[name]["value"]) for name in model.sites}, terms
 
-    return trace(run, inputs, covariates, own)
+    columns, rows = ({name: read(name) for name in measured} for read in (model.input, model.layout.column))
+    return trace(run, columns, rows, model.covariates, hyper)
 
 
 def _centre(
-    name: str, latent: str, value: Node, nodes: dict[str, Node], terms: dict[str, Term]
+    model: Alignment, name: str, latent: str, nodes: dict[str, Node], terms: dict[str, Term]
 ) -> tuple[dict[str, Node], dict[str, Term]]:
     """Rewrite the model so that a non-centred site is given, and its latent follows from it."""
+    value = apply(partial(model.as_site, name), model.input(name))
     inverse = invert(nodes[name], nodes[latent], value)
     if inverse is None:
         raise InputError(
@@ -211,30 +135,35 @@ def _centre(
     return nodes, terms | {latent: (log_prob, inside)}
 
 
-def _own_term(
-    name: str, term: Term, axis: int | None, size: int, position: Node, rows: dict[Node, tuple[int, Node]]
-) -> Term:
-    """One event's share of a site's term."""
-    if axis is None:
-        return apply(lambda log_prob, inside: (log_prob.sum(), inside.all()), *term)
-
-    def by_event(x: Any) -> Any:
-        x = jnp.moveaxis(x, axis, 0)
-        return jnp.broadcast_to(x, (size, *x.shape[1:])), tuple(range(1, x.ndim))
-
-    if axis < len(term[0].shape):
-        sums = apply(lambda log_prob, inside: (jnp.sum(*by_event(log_prob)), jnp.all(*by_event(inside))), *term)
-        log_prob, inside = (element_of(open_calls(x), (position,), rows) for x in sums)
-        if "catalog" not in log_prob.kinds | inside.kinds:
-            return log_prob, inside
-    raise InputError(
-        f"Site {name!r} cannot be split by event: its distribution ties events together, or treats their parameters "
-        "in a way that cannot be followed. Events must be independent given the hyperparameters. If they are, write "
-        "the model for one event, without the plate, and pass per-event inputs as the catalog's covariates."
-    )
+def _by_event(model: Alignment, name: str, term: Term) -> Term:
+    if (axis := model.axes[name]) is not None and axis >= len(term[0].shape):
+        raise tied(name)
+    return apply(partial(model.by_event, name), *term)
 
 
-def _total(terms: list[Any]) -> Any:
-    log_probs, insides = zip(*terms, strict=True)
-    # One mask for all, because a value outside its support can make the next site's distribution NaN.
-    return jnp.where(reduce(jnp.logical_and, insides), reduce(jnp.add, log_probs), -jnp.inf)
+def _one_event(model: Alignment, terms: list[Term]) -> Node | None:
+    """One event's log density, or None if the compiler cannot take that event out of the plate."""
+    if model.joint:
+        rows = {model.input(name): (0, model.layout.column(name)) for name in model.axes}
+        terms = jax.tree.map(lambda x: element_of(open_calls(x), (_position(),), rows), terms)
+    log_density = apply(total, terms)
+    return None if "catalog" in log_density.kinds else log_density
+
+
+def _plain(function: PlainModel, terms: list[Term], hyper: dict[str, Node]) -> Plain:
+    model = function.model
+    columns = {name: model.layout.column(name) for name in model.axes}
+    position = {POSITION: _position()} if model.joint else {}
+    return Plain(function, (columns, model.covariates | position, hyper), tuple(jax.tree.leaves((terms, position))))
+
+
+def _position() -> Node:
+    return placeholder("event", POSITION, (), int)
+
+
+def _events_first(model: Alignment, derived: Node) -> Node:
+    if not model.joint:
+        return derived
+    known_axes = {model.sites[name].shape: axis for name, axis in model.axes.items()}
+    axis = known_axes.get(derived.shape, derived.shape.index(model.layout.size))
+    return apply(partial(jnp.moveaxis, source=axis, destination=0), derived)

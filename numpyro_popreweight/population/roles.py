@@ -5,7 +5,7 @@ from collections.abc import Collection
 from ..catalog.events import Form
 from ..compiler.graph import Node, placeholders
 from ..errors import InputError, case_hint, listing
-from .core import Layout
+from .layout import Layout
 from .sites import Site
 
 SiteTerms = dict[str, tuple[Node, Node]]
@@ -109,7 +109,7 @@ def check_other_sites(
 
 def check_hyperparameters(
     hyper: list[Site],
-    outputs: list[Node],
+    outputs: object,
     terms: SiteTerms,
     posterior: dict[str, Form] | None,
     plates: Collection[object],

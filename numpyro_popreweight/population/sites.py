@@ -1,5 +1,6 @@
 """A NumPyro model's sites: their kinds, shapes and plates, found without drawing or computing anything."""
 
+import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,11 @@ from numpyro import handlers
 from ..catalog.events import Form
 from ..compiler.graph import placeholder
 from ..compiler.tracing import trace
-from ..errors import InputError
-from ..numerics.support import is_discrete
+from ..errors import InputError, about
+from ..numerics.support import is_discrete, log_prob_and_support
 
+HANDLERS = threading.RLock()
+"""All threads share NumPyro's stack of handlers, so a model is run under this lock."""
 _VALUED = ("sample", "param", "deterministic")
 
 
@@ -77,8 +80,17 @@ def survey(model: Callable[..., Any], inputs: dict[str, Any] | None = None) -> d
 
 def run_model(model: Callable[..., Any], values: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The model's trace with these values in place, out of sight of any handlers around the caller."""
-    with handlers.block():
+    with HANDLERS, handlers.block():
         return handlers.trace(handlers.substitute(model, values)).get_trace(**kwargs)
+
+
+def site_term(site: dict[str, Any], value: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A sample site's log probability of a value, and whether that is in its support."""
+    fn = site["fn"]
+    while isinstance(fn, dist.Independent):  # It may sum over events.
+        fn = fn.base_dist
+    with about(f"Site {site['name']!r}"):
+        return log_prob_and_support(fn, value)
 
 
 def without_sites(model: Callable[[], Any], hidden: Collection[str]) -> Callable[[], dict[str, Any]]:

@@ -9,36 +9,35 @@ from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
+from jax.typing import DTypeLike
 
 from ..catalog.catalog import Catalog, as_names, check_catalog
-from ..catalog.events import Form
-from ..catalog.injections import Injections, Selection, check_selection, log_detected
 from ..catalog.tables import Table, components
-from ..compiler.graph import placeholder, placeholders
-from ..compiler.tracing import precision, trace
+from ..compiler.graph import placeholders
+from ..compiler.tracing import precision
 from ..errors import InputError, listing
-from ..inference_data import container, flat_draws, groups_of, posterior_of
-from ..kernel.executables import for_each_row
-from ..kernel.workers import Portable
-from ..numerics.streams import seed_of
-from ..population import Density, Layout, Population, read_population
-from ..population.core import POSITION
+from ..inference_data import Fit, Result, container, flat_draws, groups_of, posterior_of
+from ..numerics.streams import RngKey, seed_of
+from ..population.core import Population
+from ..population.layout import POSITION
+from ..population.model import Model, ModelFunction
+from ..population.selection import Selection, SelectionArgument
 from ..results.diagnostics import warn_if_unreliable
 from ..results.fit_record import Record, check_against_joint_fit, events_outside
 from .collector import Collector
 from .dispatch import reweight_each
-from .per_event import Reweighter, Task, weigh_injections
+from .per_event import Reweighter, Task
 
 
 def reweight(
-    idata: Any,
-    model: Any,
+    idata: Fit,
+    model: ModelFunction,
     catalog: Catalog,
     *,
-    rng_key: Any = 0,
+    rng_key: RngKey = 0,
     new_events: Sequence[str] | None = None,
-    selection: Selection = None,
-    dtype: Any = "float64",
+    selection: SelectionArgument = None,
+    dtype: DTypeLike = "float64",
     on_empty: Literal["raise", "nan"] = "raise",
     executor: Executor | None = None,
     progress: bool | None = None,
@@ -47,7 +46,7 @@ def reweight(
     parameters: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     log_evidence: str | None = None,
-) -> Any:
+) -> Result:
     """Add each event's posterior given the population to a fit.
 
     For each hyper draw Λ, one of the event's samples θ is drawn with probability proportional to
@@ -100,9 +99,18 @@ def reweight(
     -----
     ReweightingWarning
         If some events have too few effective samples. `diagnose` has the figures.
+
+    Examples
+    --------
+    >>> import numpyro_popreweight as pr
+    >>> problem = pr.toy.NormalNormal(num_events=3)
+    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
+    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
+    >>> idata["posterior_reweighted"]["theta"].dims
+    ('chain', 'draw', 'event')
     """
     check_catalog(catalog)
-    check_selection(selection)
+    detection, given = Selection.of(selection), Model(model, model_args, model_kwargs, parameters)
     if on_empty not in ("raise", "nan"):
         raise InputError(f"on_empty must be 'raise' or 'nan', not {on_empty!r}.")
     dtype = getattr(dtype, "__name__", str(dtype))
@@ -111,8 +119,8 @@ def reweight(
     seed, groups, posterior = seed_of(rng_key), groups_of(idata), posterior_of(idata)
     count, hyper = posterior.sizes["chain"] * posterior.sizes["draw"], flat_draws(posterior)
 
-    portable = portable_population(model, catalog, hyper, dtype, model_args, model_kwargs, parameters)
-    population: Population = portable.value
+    portable = given.for_posterior(catalog, hyper, dtype)
+    population = portable.value
     _check_posterior(population, posterior, hyper, catalog)
     stored = _stored_columns(population, catalog, columns)
     derived_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in population.derived.values())
@@ -120,31 +128,32 @@ def reweight(
 
     record = Record.of_fit(groups, posterior)
     new = events_outside(catalog.names, record, None if new_events is None else as_names(new_events))
-    log_selection = _log_selection(selection, record, population, hyper, count, new) if new else None
+    log_selection = None
+    if new:
+        log_selection = (
+            _recorded_selection(record, new) if selection is None else detection.at_draws(population, hyper, count)
+        )
     if log_evidence is not None:
         record = Record.of_variable(groups, log_evidence, [name for name in catalog if name not in new])
 
     tasks = [Task(event, i, name not in new) for i, (name, event) in enumerate(catalog.events.items())]
-    used = {name: hyper[name] for name in population.stages.hyper}
+    used = {name: hyper[name] for name in population.density.hyper}
     prepare = partial(Reweighter, portable, used, count, seed, stored, on_empty == "nan", log_selection)
     for position, result in enumerate(reweight_each(prepare, tasks, count, executor, progress)):
         collector.add(position, result)
     if record is not None:
         record.check(catalog.names, new, collector.stats, collector.figure("original_ess"))
-    for name in (
-        set(population.parameters) & hyper.keys() if POSITION in population.stages.covariates and not new else ()
-    ):
+    for name in set(population.parameters) & hyper.keys() if POSITION in population.varies_by and not new else ():
         drawn, ess = collector.draws[name].swapaxes(0, 1), collector.figure("marginal_ess")
         check_against_joint_fit(hyper[name], drawn, ess, np.array(catalog.names), name)
 
     with precision(dtype):
         catalog_wide = _derive(population, collector, catalog, hyper, new)
     labels = [label for name in population.parameters for label in components(name, catalog.forms[name].shape)]
-    function = model.log_density if isinstance(model, Density) else model
     attrs = {
         "version": version("numpyro-popreweight"),
         "seed": " ".join(map(str, seed)),
-        "model": getattr(function, "__qualname__", type(function).__name__),
+        "model": given.name,
         "prior": catalog.priors,
         "dtype": dtype,
         "num_draws": count,
@@ -155,26 +164,12 @@ def reweight(
     return result
 
 
-def portable_population(model: Any, catalog: Catalog, hyper: Table, dtype: str, *arguments: Any) -> Portable:
-    """The population for a posterior's draws, which a remote worker can read for itself."""
-    layout, forms = Layout.of(catalog), {name: Form(x.shape[1:], x.dtype) for name, x in hyper.items()}
-    fixed = {name: np.array(x[0]) for name, x in hyper.items() if (x == x[0]).all()}
-
-    def read() -> Population:
-        with precision(dtype):
-            population = read_population(model, layout, forms, *arguments).holding(fixed)
-            _ = population.stages
-        return population
-
-    return Portable(read)
-
-
 def _check_posterior(population: Population, posterior: xr.Dataset, hyper: Table, catalog: Catalog) -> None:
-    for name in placeholders((population.log_density, population.derived), "hyper"):
+    for name in population.plain.hyper | placeholders(population.derived, "hyper"):
         if np.isnan(hyper[name]).any():
             draw = np.argwhere(np.isnan(hyper[name]))[0, 0]
             raise InputError(f"The posterior's {name!r} is NaN, first at draw {draw}. Drop those draws, or refit.")
-    for dim in posterior.dims if POSITION in population.stages.covariates else ():
+    for dim in posterior.dims if POSITION in population.varies_by else ():
         labels = [str(label) for label in posterior[dim].values]
         if labels != catalog.names and sorted(labels) == sorted(catalog.names) and dim not in ("chain", "draw"):
             raise InputError(
@@ -190,29 +185,13 @@ def _stored_columns(population: Population, catalog: Catalog, columns: Sequence[
     return [name for name in catalog.forms if name in {*wanted, *population.parameters} - population.derived.keys()]
 
 
-def _log_selection(
-    selection: Selection, record: Record | None, population: Population, hyper: Table, count: int, new: set[str]
-) -> np.ndarray:
-    if selection is None:
-        if record is None or record.log_selection is None:
-            raise InputError(
-                f"Event {listing(sorted(new))} is not in the fit, so the selection function matters. Pass selection= "
-                "as Injections or a function for log ξ, or selection=False if every event would be detected."
-            )
-        return record.log_selection
-    if selection is False:
-        return np.zeros(count)
-    if isinstance(selection, Injections):
-        return weigh_injections(population, selection, hyper, count).log_evidence
-    with precision("float64"):
-        inputs = {name: placeholder("hyper", name, x.shape[1:], x.dtype) for name, x in hyper.items()}
-        values = for_each_row((trace(partial(log_detected, selection), inputs),), "hyper", hyper, count)[0]
-    if not np.isfinite(values).all():
-        draw = np.flatnonzero(~np.isfinite(values))[0]
+def _recorded_selection(record: Record | None, new: set[str]) -> np.ndarray:
+    if record is None or record.log_selection is None:
         raise InputError(
-            f"log ξ is {values[draw]} at hyper draw {draw}. The selection must cover every fitted population."
+            f"Event {listing(sorted(new))} is not in the fit, so the selection function matters. Pass selection= "
+            "as Injections or a function for log ξ, or selection=False if every event would be detected."
         )
-    return values
+    return record.log_selection
 
 
 def _derive(population: Population, collector: Collector, catalog: Catalog, hyper: Table, new: set[str]) -> Table:

@@ -159,7 +159,7 @@ def test_the_poisson_likelihood_and_the_errors():
             log_density(pr.marginalize(model, catalog, selection=found, rate=rate), (), {}, {"mu": 0.4, "K": 9.0})
             for rate in (None, "K")
         )
-    xi, table = stats.norm.cdf(0.4 / np.sqrt(2)), found.event.table()
+    xi, table = stats.norm.cdf(0.4 / np.sqrt(2)), found.found.table()
     assert float(poisson[0]) - float(marginalised[0]) == pytest.approx(3 * np.log(9 * xi) - 9 * xi, abs=3e-3)
     ratios = [stats.norm(0.4).pdf(catalog[name]["theta"]) for name in catalog]
     events = sum(x.var() / x.mean() ** 2 / len(x) for x in ratios)

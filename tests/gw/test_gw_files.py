@@ -229,7 +229,8 @@ def injection_file(path, layout, rng, size=40_000):
 
 @pytest.mark.parametrize("layout", ["o3", "o1 to o3", "o4 cartesian", "o4 polar", "o4a"])
 def test_injections_give_the_known_fraction_in_any_coordinates(layout, tmp_path, rng):
-    event = gw.read_injections(injection_file(tmp_path / "found.h5", layout, rng)).event
+    injections = gw.read_injections(injection_file(tmp_path / "found.h5", layout, rng))
+    event = injections.found
     t = event.table()
     populations = {
         tuple(SEVEN): t["mass_1"] / 800 * t["a_1"] * (1 + t["cos_tilt_2"]) / 2,
@@ -237,7 +238,7 @@ def test_injections_give_the_known_fraction_in_any_coordinates(layout, tmp_path,
         ("mass_1", "mass_ratio", "redshift", "chi_eff"): t["mass_1"] / 800 * stats.norm.pdf(t["chi_eff"], 0.05, 0.1),
     }
     for parameters, density in populations.items():
-        terms = density * np.exp(event.samples(parameters, {}).log_base)
+        terms = density * np.exp(event.samples(parameters, {}).log_base + injections.log_fraction)
         assert terms.sum() == pytest.approx(0.5, abs=4 * np.sqrt((terms**2).sum()))
     with pytest.raises(pr.InputError, match="both masses and the distance"):
         event.samples(["a_1"], {})
@@ -246,7 +247,7 @@ def test_injections_give_the_known_fraction_in_any_coordinates(layout, tmp_path,
 def test_thresholds_and_weights_can_be_changed(tmp_path, rng):
     path = injection_file(tmp_path / "found.h5", "o1 to o3", rng, 1000)
     assert len(gw.read_injections(path, far_threshold=100, snr_threshold=1)) == 1000
-    assert gw.read_injections(path, use_weights=False).event.weights is None
+    assert gw.read_injections(path, use_weights=False).found.weights is None
 
 
 @few_samples

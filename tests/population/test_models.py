@@ -15,7 +15,8 @@ from scipy import stats as st
 
 import numpyro_popreweight as pr
 from numpyro_popreweight.catalog.events import Form
-from numpyro_popreweight.population import Layout, read_population
+from numpyro_popreweight.population.layout import Layout
+from numpyro_popreweight.population.model import Model
 
 pytestmark = few_samples
 
@@ -363,7 +364,7 @@ def test_a_plate_does_not_reach_the_inner_loop(model):
     size = 700
     covariates = {} if model is discrete else {"x": np.linspace(0, 1, size)}
     layout = Layout.of(pr.Catalog([EVENTS["A"]] * size, prior=pr.FLAT, covariates=covariates))
-    stages = read_population(in_plate(model, size), layout, dict.fromkeys(HYPER, Form((), np.dtype(float)))).stages
+    stages = Model(in_plate(model, size)).read(layout, dict.fromkeys(HYPER, Form((), np.dtype(float)))).density
     assert not any(
         size in node.shape
         for node in (*stages.inner_loop, *stages.draw_terms, *stages.event_terms, *stages.sample_terms)

@@ -1,0 +1,68 @@
+"""A population with its arguments, as the user gives it to any verb."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..catalog.catalog import Catalog, as_names
+from ..catalog.events import Form
+from ..catalog.tables import Table
+from ..compiler.tracing import precision
+from ..errors import InputError
+from ..kernel.workers import Portable
+from .core import Population
+from .crosscheck import checked
+from .density import Density, read_density
+from .layout import Layout
+from .numpyro_model import read_model
+
+ModelFunction = Callable[..., Any] | Density
+
+
+@dataclass(frozen=True)
+class Model:
+    """A NumPyro model or a `Density`, its arguments, and the event parameters if they were named."""
+
+    function: ModelFunction
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] | None = None
+    parameters: Sequence[str] | None = None
+
+    @property
+    def name(self) -> str:
+        function = self.function.log_density if isinstance(self.function, Density) else self.function
+        return getattr(function, "__qualname__", type(function).__name__)
+
+    def read(self, layout: Layout, posterior: dict[str, Form] | None) -> Population:
+        """Trace it at the current precision. ``posterior`` describes a fit's variables, if there is a fit."""
+        function, args, kwargs = self.function, tuple(self.args), dict(self.kwargs or {})
+        parameters = None if self.parameters is None else as_names(self.parameters)
+        try:
+            if isinstance(function, Density):
+                return read_density(function, layout, posterior, args, kwargs, parameters)
+            if callable(function):
+                return read_model(function, layout, posterior, args, kwargs, parameters)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise InputError(
+                "The population cannot be traced by JAX. Use jax.numpy in place of NumPy and SciPy, and jnp.where in "
+                f"place of `if` or boolean indexing. JAX said: {str(error).splitlines()[0]}"
+            ) from error
+        raise InputError(f"The population must be a NumPyro model or a Density, not a {type(function).__name__}.")
+
+    def for_posterior(self, catalog: Catalog, hyper: Table, dtype: str) -> Portable[Population]:
+        """The population, checked at a posterior's draws. A remote worker can read it for itself."""
+        forms = {name: Form(x.shape[1:], x.dtype) for name, x in hyper.items()}
+        fixed = {name: np.array(x[0]) for name, x in hyper.items() if (x == x[0]).all()}
+        read = partial(self._read_at, Layout.of(catalog), forms, fixed, dtype)
+        with precision(dtype):
+            population = checked(read(plainly=False), catalog, hyper)
+        return Portable(partial(read, plainly=population.graph is None), population)
+
+    def _read_at(self, layout: Layout, forms: dict[str, Form], fixed: Table, dtype: str, plainly: bool) -> Population:
+        with precision(dtype):
+            population = self.read(layout, forms).holding(fixed)
+        return replace(population, graph=None) if plainly else population
