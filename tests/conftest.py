@@ -4,12 +4,14 @@ import matplotlib
 import numpy as np
 import pytest
 from helpers import normal_catalog, normal_draws, normal_model
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 import numpyro_popreweight as pr
 
 matplotlib.use("agg")
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, phases=[Phase.generate]
+)
 settings.load_profile("seeded")
 
 

@@ -1,6 +1,6 @@
 """Identities that take logarithms, powers and divisions out of a density's inner loop.
 
-Each changes a weight by rounding error only.
+Each changes a weight by rounding error only, and keeps its derivatives.
 """
 
 import math
@@ -12,42 +12,31 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import xlog1py, xlogy
+from numpy.polynomial import Chebyshev, Polynomial
 
-from .graph import Node, ancestry, apply, inline, rewrite
+from .calls import Binary, known_function
+from .graph import Node, ancestry, apply
+from .tolerance import Tolerance, tolerances
 
 _NEAR_ONE = [0.9375, 2.0625]
 _MOST_FACTORS = 24  # Each is at most 2, so that their product stays far from overflow.
+_TAYLOR = Polynomial([1 / math.factorial(n) for n in range(17)])
+# Within ±log(2)/2, eleven Chebyshev terms are as exact as thirteen of Taylor's.
+_EXP_SERIES = [
+    1.0,
+    *_TAYLOR.convert([-0.347, 0.347], Chebyshev).truncate(11).convert(kind=Polynomial).coef[1:].tolist(),
+]
 
 
-def open_calls(output: Node) -> Node:
-    """Open functions such as ``xlogy`` where they act on samples, so that their parts can be moved."""
-
-    def rule(node: Node) -> Node:
-        if node.op != "custom_jvp_call" or node.kinds <= {"hyper"}:
-            return node
-        body = node.params["call_jaxpr"]
-        if getattr(body, "jaxpr", body).debug_info.func_name == "logaddexp":
-            return apply(_logaddexp, *node.operands)
-        opened = inline(body, node.operands)[node.result]
-        # A solver's loop cannot be differentiated without its custom rule.
-        return node if any(x.op == "while" for x in ancestry(opened, node.operands)) else open_calls(opened)
-
-    return rewrite(output, rule)
-
-
-def cheapen(output: Node) -> Node:
-    """Turn powers into exponentials, and division by a per-sample or per-draw value into multiplication."""
-
-    def rule(node: Node) -> Node:
-        if not node.mixed or any(x.dtype.kind != "f" for x in node.operands):
-            return node
-        if node.op == "pow":
-            return apply(_power, *node.operands)
-        if node.op == "div" and node.operands[1].kinds and not node.operands[1].kinds >= {"sample", "hyper"}:
-            return apply(lambda above, below: above * (1 / below), *node.operands)
-        return node
-
-    return rewrite(output, rule)
+def cheapen(log_density: Node) -> Node:
+    """Use quicker forms of powers, divisions and sums of exponentials, where their rounding is harmless."""
+    tolerance, quicker = tolerances(log_density), {}
+    for node in ancestry(log_density):
+        operands = [quicker[operand] for operand in node.operands]
+        form = _quicker_form(node, tolerance[node]) if node.mixed and all(x.is_float for x in operands) else None
+        quicker[node] = apply(form, *operands) if form else node.on(operands)
+    return quicker[log_density]
 
 
 def split_logs(log_density: Node) -> tuple[Node, Node]:
@@ -90,7 +79,7 @@ def exp(x: Array) -> Array:
     twos = jnp.rint(bounded * math.log2(math.e))
     rest = bounded - twos * 0.6931471803691238 - twos * 1.9082149292705877e-10  # log 2, in two parts
     scale = lax.bitcast_convert_type(lax.bitcast_convert_type(twos + (2.0**52 + 1023), np.int64) << 52, np.float64)
-    return jnp.where(x < -708, 0, polynomial([1 / math.factorial(n) for n in range(13)], rest) * scale)
+    return jnp.where(x < -708, 0, polynomial(_EXP_SERIES, rest) * scale)
 
 
 def polynomial(coefficients: list[Any], x: Any) -> Array:
@@ -106,6 +95,22 @@ def bind_with_fast_exp(node: Node, *values: Array) -> Array:
     if node.op == "logistic":
         return 1 / (1 + exp(-values[0]))
     return exp(*values) if node.op == "exp" else node.bind(*values)
+
+
+def _quicker_form(node: Node, tolerance: Tolerance) -> Binary | None:
+    function = known_function(node)
+    if function is xlogy:
+        return lambda x, y: _times_log(x, jnp.log(y))
+    if function is xlog1py:
+        return lambda x, y: _times_log(x, jnp.log1p(y))
+    if function is jnp.logaddexp and tolerance == Tolerance.ABSOLUTE:
+        return _logaddexp
+    if node.op == "pow" and tolerance != Tolerance.NONE:
+        return _power
+    if node.op == "div" and tolerance != Tolerance.NONE:
+        kinds = node.operands[1].kinds
+        return (lambda above, below: above * (1 / below)) if kinds and not kinds >= {"sample", "hyper"} else None
+    return None
 
 
 def _as_sum(total: Node) -> tuple[dict[Node, int], list[tuple[Node, bool]]]:
@@ -149,8 +154,13 @@ def _logaddexp(a: Array, b: Array) -> Array:
     return larger + jnp.log(lax.clamp(_NEAR_ONE[0], 1 + jnp.exp(gap), _NEAR_ONE[1]))
 
 
+def _times_log(x: Array, log: Array) -> Array:
+    """``x * log``, which is 0 at ``x = 0`` whatever the logarithm is. Where that is finite, the derivative is kept."""
+    return jnp.where((x == 0) & ~jnp.isfinite(log), 0, x * log)
+
+
 def _power(base: Array, exponent: Array) -> Array:
-    size = jnp.exp(jnp.where(exponent == 0, 0, exponent * jnp.log(jnp.abs(base))))
+    size = jnp.exp(_times_log(exponent, jnp.log(jnp.abs(base))))
     whole = lax.stop_gradient(exponent)
     sign = jnp.where(whole == jnp.floor(whole), 1 - 2 * (whole % 2), jnp.nan)
     return jnp.where(base < 0, sign, 1) * size

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .calls import known_function, open_calls, slope, with_slopes
 from .graph import Node, ancestry, apply
 
 Index = tuple[Any, ...]
@@ -84,6 +85,15 @@ def _spread(entries: Mapping[int, Any], others: Index) -> Index:
     return tuple(entries[axis] if axis in entries else next(rest) for axis in range(len(entries) + len(others)))
 
 
+def _moved(index: Index, axis: int, entry: int) -> Index:
+    return (*index[:axis], entry, *index[axis + 1 :])
+
+
+def _keeps_plate(operand: Node, node: Node, index: Index) -> bool:
+    """Whether an operation leaves the length of the events' axis as it is."""
+    return all(old == new for i, old, new in zip(index, operand.shape, node.shape, strict=True) if isinstance(i, Node))
+
+
 def _elementwise(node: Node, index: Index, element: Element) -> Node:
     return node.on([element(x, _within(index, x.shape)) for x in node.operands], shape=())
 
@@ -115,7 +125,7 @@ def _reshape(node: Node, index: Index, element: Element) -> Node | None:
 
 def _slice(node: Node, index: Index, element: Element) -> Node | None:
     (x,) = node.operands
-    if any(isinstance(i, Node) and old != new for i, old, new in zip(index, x.shape, node.shape, strict=True)):
+    if not _keeps_plate(x, node, index):
         return None
     steps = zip(index, node.params["start_indices"], node.params["strides"] or [1] * len(index), strict=True)
     return element(x, tuple(i if isinstance(i, Node) else start + i * step for i, start, step in steps))
@@ -190,12 +200,68 @@ def _gather(node: Node, index: Index, element: Element) -> Node | None:
         moved = dict(zip(dims.start_index_map, chosen, strict=True))
         return element(table, tuple(moved.get(axis, i) for axis, i in enumerate(at)))
 
+    fill = node.params["fill_value"]
+
     def choose(entries: list[Any], start: list[Any]) -> Any:
         mode = node.params["mode"] if node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else "clip"
-        return jnp.stack(entries).reshape(sizes).at[tuple(start)].get(mode=mode, wrap_negative_indices=False)
+        return (
+            jnp.stack(entries)
+            .reshape(sizes)
+            .at[tuple(start)]
+            .get(mode=mode, fill_value=fill, wrap_negative_indices=False)
+        )
 
     start = [element(starts, (*batch, k)) for k in range(len(sizes))]
     return apply(choose, [entry(chosen) for chosen in np.ndindex(*sizes)], start)
+
+
+def _rev(node: Node, index: Index, element: Element) -> Node | None:
+    axes = node.params["dimensions"]
+    if _in_plate(tuple(index[axis] for axis in axes)):
+        return None
+    return element(node.operands[0], tuple(node.shape[a] - 1 - i if a in axes else i for a, i in enumerate(index)))
+
+
+def _tile(node: Node, index: Index, element: Element) -> Node | None:
+    (x,) = node.operands
+    if not _keeps_plate(x, node, index):
+        return None
+    return element(x, tuple(i if isinstance(i, Node) else i % size for i, size in zip(index, x.shape, strict=True)))
+
+
+def _split(node: Node, index: Index, element: Element) -> Node | None:
+    axis = node.params["axis"]
+    if node.op == "unstack":
+        return element(node.operands[0], _spread({axis: node.result}, index))
+    if isinstance(index[axis], Node):
+        return None
+    return element(node.operands[0], _moved(index, axis, int(sum(node.params["sizes"][: node.result])) + index[axis]))
+
+
+def _running(node: Node, index: Index, element: Element) -> Node | None:
+    axis = node.params["axis"]
+    if isinstance(index[axis], Node) or _too_long(node.shape[axis], index):
+        return None
+    span = range(index[axis], node.shape[axis]) if node.params["reverse"] else range(index[axis] + 1)
+    terms = [element(node.operands[0], _moved(index, axis, i)) for i in span]
+    return apply(lambda terms: reduce(_FOLDS[node.op.replace("cum", "reduce_")], terms), terms)
+
+
+def _call(node: Node, index: Index, element: Element) -> Node | None:
+    """An elementwise function with a derivative rule of its own, which is kept."""
+    if not node.shape or any(len(x.shape) not in (0, len(node.shape)) for x in node.operands):
+        return None
+    operands = [element(x, _within(index, x.shape)) for x in node.operands]
+    if function := known_function(node):
+        return apply(function, *operands)
+    body = open_calls(node, all_of_them=True)
+    steps = [x for x in ancestry(body, open_calls(node.operands, all_of_them=True)) if x.kinds]
+    spreads = (x.op == "broadcast_in_dim" and len(x.operands[0].shape) in (0, len(x.shape)) for x in steps)
+    if not _in_plate(index) or not all(x.op in ELEMENTWISE or spread for x, spread in zip(steps, spreads, strict=True)):
+        return None
+    free = [position for position, x in enumerate(node.operands) if x.is_float and "hyper" in x.kinds]
+    slopes = [element(slope(node, position), index) for position in free]
+    return apply(with_slopes, element(body, index), [operands[position] for position in free], slopes)
 
 
 _RULES: dict[str, Callable[[Node, Index, Element], Node | None]] = {
@@ -211,4 +277,9 @@ _RULES: dict[str, Callable[[Node, Index, Element], Node | None]] = {
     "dot_general": _dot,
     "triangular_solve": _solve,
     "gather": _gather,
+    "rev": _rev,
+    "tile": _tile,
+    **dict.fromkeys(("split", "unstack"), _split),
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin"), _running),
+    "custom_jvp_call": _call,
 }

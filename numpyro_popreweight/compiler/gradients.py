@@ -46,7 +46,7 @@ def _masks(
     for node in reversed(steps):
         for position, operand in enumerate(node.operands):
             # A table is not guarded, which would copy it for each sample. What is looked up in it is.
-            if node not in acts or node.op in _LOOK_UPS or "hyper" not in operand.kinds or operand.dtype.kind != "f":
+            if node not in acts or node.op in _LOOK_UPS or "hyper" not in operand.kinds or not operand.is_float:
                 continue
             here = _acts_on(node, position, values)
             aligned = node.op in ELEMENTWISE and node.shape == operand.shape

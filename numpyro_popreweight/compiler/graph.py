@@ -30,7 +30,7 @@ class Node:
         aval: Any,
         *,
         name: Input | None = None,
-        value: np.ndarray | None = None,
+        value: Any = None,
         primitive: Primitive | None = None,
         params: Mapping[str, Any] | None = None,
         operands: Sequence["Node"] = (),
@@ -53,6 +53,10 @@ class Node:
     def mixed(self) -> bool:
         """Whether this changes with the hyper draw and also with the event, so that it is in the inner loop."""
         return "hyper" in self.kinds and len(self.kinds) > 1
+
+    @property
+    def is_float(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.floating)
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -169,6 +173,8 @@ def replace(outputs: Any, replacements: Mapping[Node, Node]) -> Any:
 
 
 def _constant(var: Any, value: Any) -> Node:
+    if jnp.issubdtype(var.aval.dtype, jax.dtypes.prng_key):
+        return Node(var.aval, value=value)
     node = Node(var.aval, value=np.array(value, dtype=var.aval.dtype))
     if isinstance(value, np.ndarray) and value.ndim:
         node.source = weakref.ref(value)
@@ -176,17 +182,20 @@ def _constant(var: Any, value: Any) -> Node:
 
 
 def _digest(thing: Any) -> bytes:
-    if isinstance(thing, Node):
-        return thing.digest
+    return thing.digest if isinstance(thing, Node) else hashlib.blake2b(_content(thing), digest_size=16).digest()
+
+
+def _content(thing: Any) -> bytes:
+    if isinstance(thing, tuple | list):
+        return b"".join(map(_digest, thing))
+    if isinstance(thing, dict):
+        return _content(list(thing.values()))
     if isinstance(thing, Jaxpr | ClosedJaxpr):
         invars = getattr(thing, "jaxpr", thing).invars
-        thing = inline(thing, [Node(var.aval, name=("argument", str(i))) for i, var in enumerate(invars)])
-    elif isinstance(thing, dict):
-        thing = list(thing.values())
-    if isinstance(thing, np.ndarray):
-        content = thing.tobytes()
-    elif isinstance(thing, tuple | list):
-        content = b"".join(map(_digest, thing))
-    else:
-        content = repr(thing).encode()
-    return hashlib.blake2b(content, digest_size=16).digest()
+        return _content(inline(thing, [Node(var.aval, name=("argument", str(i))) for i, var in enumerate(invars)]))
+    if isinstance(thing, np.ndarray | jax.Array):
+        is_key = jnp.issubdtype(thing.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(thing) if is_key else thing).tobytes()
+    # What a callback or a foreign object does cannot be read from its text, so it equals only itself.
+    is_plain = not callable(thing) and type(thing).__module__.startswith(("builtins", "jax", "numpy"))
+    return repr(thing if is_plain else id(thing)).encode()

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from .algebra import bind_with_fast_exp, cheapen, open_calls, split_logs
+from .algebra import bind_with_fast_exp, cheapen, split_logs
+from .calls import open_calls
 from .elements import element_of
 from .gradients import evaluate_guarded
 from .graph import Node, ancestry, evaluate, largest, placeholders
@@ -18,15 +19,17 @@ Terms = tuple[Any, ...]
 class Stages:
     """The compiled form of a `kernel.interface.LogDensity`.
 
-    Equal densities give equal stages, which makes them a key for compiled code.
+    Equal densities give equal stages, which makes them a key for compiled code. ``differentiable`` ones keep the
+    functions' own derivative rules. Those cannot be compared, so such stages equal no others.
     """
 
-    def __init__(self, log_density: Node) -> None:
-        self.log_density, self.dtype = log_density, log_density.dtype
+    def __init__(self, log_density: Node, differentiable: bool = False) -> None:
+        self.dtype = log_density.dtype
         self.columns, self.covariates, self.hyper = (
             placeholders(log_density, kind) for kind in ("sample", "event", "hyper")
         )
-        self._parts = split_logs(cheapen(element_of(open_calls(log_density))))
+        self._key = object() if differentiable else log_density
+        self._parts = split_logs(cheapen(element_of(log_density if differentiable else open_calls(log_density))))
         mixed = [node for node in ancestry(self._parts) if node.mixed]
         self.inner_loop = [node for node in mixed if "sample" in node.kinds]
         handed_over = _needed_by(self.inner_loop, self._parts)
@@ -37,10 +40,10 @@ class Stages:
         self.draw_size, self.pair_size = largest(ancestry(self.draw_terms)), largest(self.inner_loop)
 
     def __hash__(self) -> int:
-        return hash(self.log_density)
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stages) and self.log_density == other.log_density
+        return isinstance(other, Stages) and self._key == other._key
 
     def per_sample(self, sample: Arrays, event: Arrays) -> Terms:
         """The terms that no hyperparameter changes, such as logarithms of columns."""

@@ -1,6 +1,8 @@
 """Tracing users' functions, at a precision that need not be theirs."""
 
+import math
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -14,6 +16,8 @@ from jax.typing import DTypeLike
 from ..errors import InputError
 from .graph import Node, ancestry, apply, placeholder
 
+TRACING = threading.RLock()
+"""One thread traces at a time. All share NumPyro's handlers, and the first to finish can then start compiling."""
 _remembered: ContextVar[list[Node] | None] = ContextVar("remembered", default=None)
 _MIXED_WIDTHS = re.compile(r"(?=.*(float|int)32)(?=.*(float|int)64)", re.DOTALL)
 _PROBE = 1013  # A number of samples that no other axis is likely to have.
@@ -81,19 +85,33 @@ def trace_per_sample(
     on_arrays = None
     with suppress(TypeError, ValueError, IndexError):  # Any real fault is raised again below.
         on_arrays = trace(on_one, block, shared, *rest)
-    if not isinstance(on_arrays, Node) or on_arrays.shape != (_PROBE,):
-        result = trace(on_one, sample, shared, *rest)
-        if not isinstance(result, Node) or result.shape:
-            raise InputError(f"it must return one number per sample, not {getattr(result, 'shape', result)}.")
-        return result, on_one
-    for node in ancestry(on_arrays):
-        across_samples = node.op.startswith(("cum", "sort", "rev")) and node.shape == (_PROBE,)
-        if "sample" in node.kinds and (across_samples or not node.shape or np.prod(node.shape) % _PROBE):
+    if isinstance(on_arrays, Node) and on_arrays.shape == (_PROBE,):
+        mixing = [node for node in ancestry(on_arrays) if _mixes_samples(node)]
+        if not mixing:
+            return trace(on_array_of_one, sample, shared, *rest), on_array_of_one
+        if stray := [node.op for node in mixing if not _sums_a_vector(node)]:
             raise InputError(
-                f"it combines different samples (in a {node.op!r}), so it is not a density of one sample. "
+                f"it combines different samples (in a {stray[0]!r}), so it is not a density of one sample. "
                 "Remove any sum, mean or maximum over samples: the density need not be normalised."
             )
-    return trace(on_array_of_one, sample, shared, *rest), on_array_of_one
+    result = trace(on_one, sample, shared, *rest)
+    if not isinstance(result, Node) or result.shape:
+        raise InputError(f"it must return one number per sample, not {getattr(result, 'shape', result)}.")
+    return result, on_one
+
+
+def _mixes_samples(node: Node) -> bool:
+    def has_samples(x: Node) -> bool:
+        return "sample" in x.kinds and math.prod(x.shape) % _PROBE == 0
+
+    if node.op.startswith(("cum", "sort", "rev")) and node.shape == (_PROBE,):
+        return has_samples(node)
+    return any(map(has_samples, node.operands)) and not has_samples(node)
+
+
+def _sums_a_vector(node: Node) -> bool:
+    """Whether a function of one sample would do this too: reduce a whole array that has several numbers a sample."""
+    return node.op.startswith("reduce_") and not node.shape and math.prod(node.operands[0].shape) > _PROBE
 
 
 def _arrays(outputs: Any) -> list[Node]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +16,9 @@ from numpyro.infer import init_to_sample
 from ..catalog.catalog import Catalog, check_catalog
 from ..catalog.events import Samples
 from ..catalog.tables import Table
+from ..compiler.tracing import TRACING
 from ..errors import InputError, listing
-from ..kernel.agreement import DRAWS
+from ..kernel.agreement import DRAWS, disagreement
 from ..kernel.evidence import Blocks, evidence, in_blocks, paged
 from ..numerics.weighted import kish
 from ..population.core import Population
@@ -25,7 +26,6 @@ from ..population.crosscheck import checked
 from ..population.layout import Layout
 from ..population.model import Model, ModelFunction
 from ..population.selection import Selection, SelectionArgument
-from ..population.sites import HANDLERS
 from ..results.fit_record import log_evidence_variance
 
 
@@ -96,7 +96,7 @@ class Likelihood:
         # A sampler may be tracing the model that this is for.
         with jax.ensure_compile_time_eval():
             hyper = _prior_draws(self.hyperprior, DRAWS)
-            self.population = population = checked(population, catalog, hyper, gradients=True)
+            self.population = population = checked(population, catalog, hyper, disagreement)
         self._size = len(catalog)
         self._sampled = np.array([not population.is_enumerated(event) for event in catalog.events.values()])
 
@@ -104,15 +104,15 @@ class Likelihood:
         for owner, (samples, covariates) in enumerate(weighed_tables(population, catalog, selection)):
             parts.append(in_blocks(samples.columns, samples.log_base, covariates, owner, population.density.dtype))
             original_ess.append(kish(samples.own_weights))
-        self._original_ess, self._tables = np.array(original_ess[: self._size]), len(parts)
+        self._original_ess = np.array(original_ess[: self._size])
+        self._evidence = jax.jit(partial(evidence, density=population.density, num_events=len(parts)))
         with jax.ensure_compile_time_eval():
             self.blocks = paged(parts, population.density)
 
     def terms(self, blocks: Blocks, hyper: dict[str, Any]) -> Evaluation:
         """Evaluate it. ``blocks`` is an argument so that compiled code need not embed the samples."""
-        density, size = self.population.density, self._size
-        used = {name: hyper[name] for name in density.hyper}
-        log_evidence, ess = evidence(blocks, used, density=density, num_events=self._tables)
+        size = self._size
+        log_evidence, ess = self._evidence(blocks, {name: hyper[name] for name in self.population.density.hyper})
         variance = log_evidence_variance(ess[:size], self._original_ess) * self._sampled
         least = jnp.where(self._sampled, ess[:size], jnp.inf).min()
         log_selection, selection_variance = self.selection.in_fit(hyper, log_evidence[size:], ess[size:])
@@ -154,7 +154,7 @@ def _prior_draws(hyperprior: Callable[[], dict[str, Any]], count: int) -> Table:
     """Draws of every hyperparameter. An improper prior gives values near the origin."""
 
     def draw(key: Array) -> dict[str, Any]:
-        with HANDLERS, handlers.block():
+        with TRACING, handlers.block():
             return handlers.substitute(handlers.seed(hyperprior, key), substitute_fn=init_to_sample)()
 
     return jax.tree.map(np.asarray, jax.vmap(draw)(jax.random.split(jax.random.key(0), count)))

@@ -57,7 +57,6 @@ def paged(tables: list[tuple[Any, ...]], density: LogDensity) -> Blocks:
     return Blocks(terms, *jax.device_put((log_base, covariates, owner)))
 
 
-@partial(jax.jit, static_argnames=("density", "num_events"))
 def evidence(blocks: Blocks, hyper: Arrays, *, density: LogDensity, num_events: int) -> tuple[Array, Array]:
     """Each event's log Z and ESS."""
     draw_terms = density.per_draw(hyper)

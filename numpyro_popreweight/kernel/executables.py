@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax.stages import Compiled
 
+from ..compiler.tracing import TRACING
+
 
 @dataclass
 class _Slot:
@@ -45,7 +47,8 @@ def run(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
 
 def compile_now(function: Callable[..., Any], *arguments: Any, optimise: bool = True, strict: bool = False) -> Compiled:
     """Compile with our options or, if XLA refuses them and this is not ``strict``, with its own."""
-    lowered = jax.jit(function).lower(*arguments)
+    with TRACING:
+        lowered = jax.jit(function).lower(*arguments)
     try:
         return lowered.compile(compiler_options(optimise))
     except jax.errors.JaxRuntimeError:

@@ -29,6 +29,8 @@ class LogDensity(Protocol):
     pair_size: int
     """The same for `per_pair`."""
 
+    def __hash__(self) -> int: ...
+
     def per_sample(self, sample: Arrays, event: Arrays) -> Terms:
         """The terms that no hyperparameter changes."""
 

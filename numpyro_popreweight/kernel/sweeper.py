@@ -51,7 +51,7 @@ class Sweeper:
         self._term_bytes = sum(math.prod(node.shape) * node.dtype.itemsize for node in density.draw_terms)
         self._tilings = tilings(sizes, len(self._seating.source), self._term_bytes, density.pair_size, calls)
         self._held: dict[tuple[int, bytes], Terms] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[tuple[int, bytes], threading.Lock] = {}
 
     def warm_up(self) -> None:
         """Compute the first per-draw terms, which one thread can do while another compiles the sweep."""
@@ -68,10 +68,11 @@ class Sweeper:
         map_calls: Callable[..., Iterable[Any]] = map,
     ) -> Weighed:
         """Draw a row for each uniform: under each hyper draw in turn, or under those numbered in ``draws``."""
+        hold = draws is None or len(draws) < self.count  # A resampling serves one event only, and a probe several.
         size, seats = len(log_base), self._seating.seats_per_lane
-        tiling = self._tilings[size]
+        tiling = self._tilings.get(size) or self._tilings[min(self._tilings)]  # Any tiling takes a probe.
         seating = self._seating if draws is None else seat(self._first_equal[draws], seats)
-        share = np.bincount(seating.lane) / self.count
+        share = np.bincount(seating.lane) / len(seating.lane)
         seated = np.zeros((len(share), seats), self._dtype)
         if uniforms is not None:
             seated[seating.lane, seating.seat] = np.minimum(uniforms, 1 - np.finfo(self._dtype).epsneg)
@@ -84,7 +85,7 @@ class Sweeper:
 
         def call(start: int) -> Swept:
             part = slice(start, start + tiling.lanes)
-            swept = self._call(rows, tiling, seating.source[part], share[part], seated[part], hold=draws is None)
+            swept = self._call(rows, tiling, seating.source[part], share[part], seated[part], hold)
             return swept._replace(marginal=np.roll(swept.marginal[:, :size], start // tiling.width, axis=0))
 
         by_lane, marginal = [], np.zeros((tiling.batches, size))
@@ -95,7 +96,7 @@ class Sweeper:
         total, squares, shift = sums.astype(float).T
         with np.errstate(divide="ignore", invalid="ignore"):
             return Weighed(
-                row[np.arange(self.count), seating.seat], np.log(total) + shift + offset, total**2 / squares, marginal
+                row[np.arange(len(row)), seating.seat], np.log(total) + shift + offset, total**2 / squares, marginal
             )
 
     def _call(
@@ -121,10 +122,13 @@ class Sweeper:
                 return ()
             hyper = {name: np.asarray(self.hyper[name][source], x.dtype) for name, x in density.hyper.items()}
             with precision(self._dtype):
-                return jax.device_put(for_each_row(type(density).per_draw, density, hyper, lanes, density.draw_size))
+                terms = for_each_row(type(density).per_draw, density, hyper, len(source), density.draw_size)
+                return jax.device_put(tuple(padded(x, lanes) for x in terms))
 
         key = lanes, source.tobytes()
-        with self._lock:
-            if hold and key not in self._held and sum(n for n, _ in self._held) * self._term_bytes < _HELD_TERM_BYTES:
+        if not hold:
+            return compute()
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._held and sum(n for n, _ in list(self._held)) * self._term_bytes < _HELD_TERM_BYTES:
                 self._held[key] = compute()
         return self._held[key] if key in self._held else compute()

@@ -11,7 +11,7 @@ import numpy as np
 from .sweep import BLOCK, Tiling
 
 # By device: the weights in one step of the inner loop, the hyper draws in a tile, and the weights held for a tile.
-TILE_SIZES = {"cpu": (2**13, 2**5, 2**22), "accelerator": (2**23, 2**10, 2**26)}
+TILE_SIZES = {"cpu": (2**12, 2**5, 2**22), "accelerator": (2**23, 2**10, 2**26)}
 _FEWEST_LANES, _MOST_LANES = 16, 4096
 _WEIGHTS_PER_CALL = 2**28
 _TERM_BYTES_PER_CALL = 2**26

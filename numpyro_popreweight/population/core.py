@@ -37,6 +37,7 @@ class Population:
     """The covariates that make it differ between events."""
     hyperprior: Callable[[], dict[str, Any]] | None
     """A NumPyro model of the hyperparameters alone, which returns them."""
+    for_fit: bool
     derived: dict[str, Node] = field(default_factory=dict)
     joint: bool = False
     """Whether the derived sites are computed from all events at once."""
@@ -55,7 +56,7 @@ class Population:
     def density(self) -> LogDensity:
         """The density, ready for the kernel."""
         with precision(self.plain.dtype):
-            return self.plain if self.graph is None else Stages(self.graph)
+            return self.plain if self.graph is None else Stages(self.graph, self.for_fit)
 
     @property
     def has_edges(self) -> bool:

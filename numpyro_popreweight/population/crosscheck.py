@@ -1,7 +1,9 @@
 """Choosing between the compiled density and the plain one, by comparing them on the user's own samples."""
 
+import textwrap
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -9,50 +11,48 @@ import numpy as np
 from ..catalog.catalog import Catalog
 from ..catalog.tables import Table
 from ..errors import warn
-from ..kernel.agreement import DRAWS, ROWS, Probe, disagreement, on_probe
-from ..kernel.rows import padded
+from ..kernel.agreement import DRAWS, EVENTS, ROWS, Probe, on_probe
+from ..kernel.interface import LogDensity
 from .core import Population
 
-_EVENTS = 4
 
-
-def checked(population: Population, catalog: Catalog, hyper: Table, gradients: bool = False) -> Population:
-    """The population as it is, or on the plain path if its compiled density cannot be trusted."""
+def checked(
+    population: Population, catalog: Catalog, hyper: Table, compare: Callable[[LogDensity, LogDensity, Probe], str]
+) -> Population:
+    """The population as it is, or on the plain path if ``compare(compiled, plain, probe)`` finds fault or fails."""
     probe = _probe(population, catalog, hyper)
     if population.graph is None:
         population.check_independence(catalog, probe.hyper)
         reason = "the compiler cannot follow one event through the plate. A model of one event would not need that"
     else:
-        reason = _objection(population, probe, gradients)
+        try:
+            reason = compare(population.density, population.plain, probe)
+        except Exception as error:
+            # A fault of the user's own function shows here, as itself.
+            jax.eval_shape(partial(on_probe, densities=(population.plain,), gradients=False), probe)
+            reason = f"compiling it failed with {type(error).__name__}: {textwrap.shorten(str(error), 200)}"
     if not reason:
         return population
     warn(f"The population is evaluated as it is written, which is right but slower, because {reason}.")
     return replace(population, graph=None)
 
 
-def _objection(population: Population, probe: Probe, gradients: bool) -> str:
-    try:
-        return disagreement(population.density, population.plain, probe, gradients)
-    except Exception as error:
-        # A fault of the user's own function shows here, as itself.
-        jax.eval_shape(partial(on_probe, population.plain, gradients=gradients), probe)
-        return f"compiling it failed with {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-
-
 def _probe(population: Population, catalog: Catalog, hyper: Table) -> Probe:
-    plain, events, parts = population.plain, list(catalog.events.values()), []
-    positions = _spread(len(events), min(len(events), _EVENTS))
-    for position in positions:
+    plain, events = population.plain, list(catalog.events.values())
+
+    @cache
+    def rows_of(position: int) -> tuple[Table, Table]:
         event = events[position]
         columns = population.samples(event, plain).columns
-        rows = _telling_rows(columns, event.size, ROWS // len(positions))
-        covariates = population.covariates(event.covariates, position, plain)
-        by_row = {name: np.repeat(x[None], len(rows), 0) for name, x in covariates.items()}
-        parts.append(({name: x[rows] for name, x in columns.items()}, by_row))
-    columns, covariates = jax.tree.map(lambda *x: padded(np.concatenate(x), ROWS), *parts)
+        rows = _telling_rows(columns, event.size, ROWS)
+        return {name: x[rows] for name, x in columns.items()}, population.covariates(event.covariates, position, plain)
+
+    columns, covariates = jax.tree.map(lambda *x: np.stack(x), *map(rows_of, _spread(len(events), EVENTS)))
     used = {name: hyper[name] for name in plain.hyper}
     draws = _telling_rows(used, max(map(len, used.values()), default=1), DRAWS)
-    return Probe(columns, covariates, {name: x[draws].astype(plain.hyper[name].dtype) for name, x in used.items()})
+    return Probe(
+        columns, covariates, {name: x[draws].astype(plain.hyper[name].dtype) for name, x in used.items()}, draws
+    )
 
 
 def _telling_rows(table: Table, size: int, count: int) -> np.ndarray:

@@ -13,12 +13,12 @@ from jax.typing import ArrayLike
 from ..catalog.catalog import as_names
 from ..catalog.events import Form
 from ..compiler.graph import placeholder, placeholders
-from ..compiler.tracing import trace_per_sample
+from ..compiler.tracing import TRACING, trace_per_sample
 from ..errors import InputError, about, case_hint, listing
 from ..kernel.plain import Plain
 from .core import Population
 from .layout import Layout
-from .sites import HANDLERS, survey, without_sites
+from .sites import survey, without_sites
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def read_density(
         hyperprior = without_sites(model, ())
 
     def log_density(event: dict[str, Array], hyper: dict[str, Array]) -> Array:
-        with HANDLERS:  # It may switch another library's back end, as for gwpopulation.
+        with TRACING:  # It may switch another library's back end, as for gwpopulation.
             return jnp.asarray(density.log_density(event, hyper), float)
 
     columns, covariates = {name: layout.column(name) for name in layout.forms}, layout.covariate_inputs()
@@ -103,5 +103,11 @@ def read_density(
             layout.column(name)
     plain = Plain(function, (columns, covariates, hyper), (node,))
     return Population(
-        tuple(dict.fromkeys(parameters or read)), layout.size, node, plain, tuple(plain.covariates), hyperprior
+        tuple(dict.fromkeys(parameters or read)),
+        layout.size,
+        node,
+        plain,
+        tuple(plain.covariates),
+        hyperprior,
+        for_fit=hyperprior is not None,
     )

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from ..catalog.events import Form
 from ..catalog.tables import Table
 from ..compiler.tracing import precision
 from ..errors import InputError
+from ..kernel.agreement import disagreement, sweep_disagreement
+from ..kernel.sweeper import Sweeper
 from ..kernel.workers import Portable
 from .core import Population
 from .crosscheck import checked
@@ -21,6 +23,13 @@ from .layout import Layout
 from .numpyro_model import read_model
 
 ModelFunction = Callable[..., Any] | Density
+
+
+class Ready(NamedTuple):
+    """A population, and its sweep over a posterior's draws."""
+
+    population: Population
+    sweeper: Sweeper
 
 
 @dataclass(frozen=True)
@@ -53,16 +62,36 @@ class Model:
             ) from error
         raise InputError(f"The population must be a NumPyro model or a Density, not a {type(function).__name__}.")
 
-    def for_posterior(self, catalog: Catalog, hyper: Table, dtype: str) -> Portable[Population]:
-        """The population, checked at a posterior's draws. A remote worker can read it for itself."""
-        forms = {name: Form(x.shape[1:], x.dtype) for name, x in hyper.items()}
-        fixed = {name: np.array(x[0]) for name, x in hyper.items() if (x == x[0]).all()}
-        read = partial(self._read_at, Layout.of(catalog), forms, fixed, dtype)
-        with precision(dtype):
-            population = checked(read(plainly=False), catalog, hyper)
-        return Portable(partial(read, plainly=population.graph is None), population)
+    def for_posterior(self, catalog: Catalog, hyper: Table) -> Population:
+        """The population at the current precision, checked at a posterior's draws."""
+        population = self.read(Layout.of(catalog), _forms(hyper))
+        return checked(population, catalog, hyper, partial(disagreement, gradients=False))
 
-    def _read_at(self, layout: Layout, forms: dict[str, Form], fixed: Table, dtype: str, plainly: bool) -> Population:
+    def for_sweep(self, catalog: Catalog, hyper: Table, count: int, dtype: str, calls: int) -> Portable[Ready]:
+        """The population and its sweep, checked. A remote worker can prepare them for itself."""
+        fixed = {name: np.array(x[0]) for name, x in hyper.items() if (x == x[0]).all()}
+        read = partial(self._read_at, Layout.of(catalog), _forms(hyper), fixed, dtype)
+        population = read()
+        used, sizes = {name: hyper[name] for name in population.plain.hyper}, [x.size for x in catalog.events.values()]
+        sweeper = cache(lambda density: Sweeper(density, used, count, sizes, calls))
         with precision(dtype):
-            population = self.read(layout, forms).holding(fixed)
-        return replace(population, graph=None) if plainly else population
+            population = checked(
+                population, catalog, hyper, lambda fast, *rest: sweep_disagreement(sweeper(fast), *rest)
+            )
+        again = partial(_ready, read, population.graph is None, used, count, sizes, calls)
+        return Portable(again, Ready(population, sweeper(population.density)))
+
+    def _read_at(self, layout: Layout, forms: dict[str, Form], fixed: Table, dtype: str) -> Population:
+        with precision(dtype):
+            return self.read(layout, forms).holding(fixed)
+
+
+def _ready(
+    read: Callable[[], Population], plainly: bool, hyper: Table, count: int, sizes: list[int], calls: int
+) -> Ready:
+    population = replace(read(), graph=None) if plainly else read()
+    return Ready(population, Sweeper(population.density, hyper, count, sizes, calls))
+
+
+def _forms(hyper: Table) -> dict[str, Form]:
+    return {name: Form(x.shape[1:], x.dtype) for name, x in hyper.items()}

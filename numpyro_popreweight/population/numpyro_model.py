@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ..catalog.events import Form
-from ..compiler.algebra import open_calls
+from ..compiler.calls import open_calls
 from ..compiler.elements import element_of
 from ..compiler.graph import Node, apply, placeholder, placeholders, replace
 from ..compiler.stages import Arrays
@@ -56,11 +56,13 @@ def read_model(
     on_events = set(carriers.values())
     on_events |= {name for name in sites if (terms[name][0] if name in terms else nodes[name]).kinds - {"hyper"}}
     derived = {name: nodes[name] for name in sites if name in on_events - {*carriers, *terms}}
-    plates = {sites[site].plates.get(model.axes[name]) for name, site in carriers.items()} - {None}
+    plates = {
+        x for name, site in carriers.items() for axis, x in sites[site].plates.items() if axis == model.axes[name]
+    }
     check_other_sites(sites, terms, set(carriers.values()), on_events, plates)
 
     own_terms = [_by_event(model, name, terms[site]) for name, site in carriers.items()]
-    log_density = _one_event(model, own_terms)
+    log_density = _one_event(model, own_terms if posterior is None else open_calls(own_terms))
     hyper = [site for name, site in sites.items() if name not in on_events]
     check_hyperparameters(hyper, [own_terms, derived], terms, posterior, plates, layout)
 
@@ -75,6 +77,7 @@ def read_model(
         plain=plain,
         varies_by=tuple(plain.covariates if log_density is None else placeholders(log_density, "event")),
         hyperprior=without_sites(partial(model.call, **first_event), on_events),
+        for_fit=posterior is None,
         derived={name: node if name in wide else _events_first(model, node) for name, node in derived.items()},
         joint=model.joint,
         catalog_wide=wide,
@@ -145,7 +148,7 @@ def _one_event(model: Alignment, terms: list[Term]) -> Node | None:
     """One event's log density, or None if the compiler cannot take that event out of the plate."""
     if model.joint:
         rows = {model.input(name): (0, model.layout.column(name)) for name in model.axes}
-        terms = jax.tree.map(lambda x: element_of(open_calls(x), (_position(),), rows), terms)
+        terms = jax.tree.map(lambda x: element_of(x, (_position(),), rows), terms)
     log_density = apply(total, terms)
     return None if "catalog" in log_density.kinds else log_density
 
@@ -164,6 +167,6 @@ def _position() -> Node:
 def _events_first(model: Alignment, derived: Node) -> Node:
     if not model.joint:
         return derived
-    known_axes = {model.sites[name].shape: axis for name, axis in model.axes.items()}
+    known_axes = {model.sites[name].shape: axis for name, axis in model.axes.items() if axis is not None}
     axis = known_axes.get(derived.shape, derived.shape.index(model.layout.size))
     return apply(partial(jnp.moveaxis, source=axis, destination=0), derived)

@@ -1,6 +1,5 @@
 """A NumPyro model's sites: their kinds, shapes and plates, found without drawing or computing anything."""
 
-import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +12,10 @@ from numpyro import handlers
 
 from ..catalog.events import Form
 from ..compiler.graph import placeholder
-from ..compiler.tracing import trace
+from ..compiler.tracing import TRACING, trace
 from ..errors import InputError, about
 from ..numerics.support import is_discrete, log_prob_and_support
 
-HANDLERS = threading.RLock()
-"""All threads share NumPyro's stack of handlers, so a model is run under this lock."""
 _VALUED = ("sample", "param", "deterministic")
 
 
@@ -80,7 +77,7 @@ def survey(model: Callable[..., Any], inputs: dict[str, Any] | None = None) -> d
 
 def run_model(model: Callable[..., Any], values: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The model's trace with these values in place, out of sight of any handlers around the caller."""
-    with HANDLERS, handlers.block():
+    with TRACING, handlers.block():
         return handlers.trace(handlers.substitute(model, values)).get_trace(**kwargs)
 
 

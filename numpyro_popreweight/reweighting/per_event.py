@@ -10,12 +10,12 @@ from ..catalog.events import Event, Samples
 from ..catalog.tables import Table
 from ..errors import about
 from ..inference_data import pareto_k
-from ..kernel.sweeper import Sweeper, Weighed
+from ..kernel.sweeper import Weighed
 from ..kernel.workers import Portable
 from ..numerics.streams import stream
 from ..numerics.weighted import kish, moments, normalised, systematic
-from ..population.core import Population
 from ..population.failures import check_evidence
+from ..population.model import Ready
 
 
 class Task(NamedTuple):
@@ -40,19 +40,15 @@ class Reweighted(NamedTuple):
 class Reweighter:
     """What the events of one call to `reweight` share."""
 
-    portable_population: Portable[Population]
-    hyper: dict[str, np.ndarray]
+    ready: Portable[Ready]
     count: int
     seed: tuple[int, ...]
     columns: list[str]
     allow_empty: bool
     log_selection: np.ndarray | None
-    sizes: list[int]
-    calls_per_event: int
 
     def __post_init__(self) -> None:
-        self.population = self.portable_population.value
-        self.sweeper = Sweeper(self.population.density, self.hyper, self.count, self.sizes, self.calls_per_event)
+        self.population, self.sweeper = self.ready.value
 
     def __call__(self, task: Task, map_calls: Callable[..., Iterable[Any]] = map) -> Reweighted:
         event = task.event

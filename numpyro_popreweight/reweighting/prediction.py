@@ -103,6 +103,6 @@ def predict(
     count = len(next(iter(hyper.values())))
     draws = np.sort(rng.choice(count, min(count, num_draws), replace=False))
     with precision("float64"):
-        population = model.for_posterior(catalog, hyper, "float64").value
+        population = model.for_posterior(catalog, hyper)
         chosen = {name: x[draws] for name, x in hyper.items()}
         return draws, selection.detect(population, chosen, repeats * len(catalog), rng, only)

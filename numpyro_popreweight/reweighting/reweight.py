@@ -25,7 +25,7 @@ from ..population.selection import Selection, SelectionArgument
 from ..results.diagnostics import warn_if_unreliable
 from ..results.fit_record import Record, check_against_joint_fit, events_outside
 from .collector import Collector
-from .dispatch import reweight_each
+from .dispatch import calls_per_event, reweight_each
 from .per_event import Reweighter, Task
 
 
@@ -119,8 +119,9 @@ def reweight(
     seed, groups, posterior = seed_of(rng_key), groups_of(idata), posterior_of(idata)
     count, hyper = posterior.sizes["chain"] * posterior.sizes["draw"], flat_draws(posterior)
 
-    portable = given.for_posterior(catalog, hyper, dtype)
-    population = portable.value
+    calls = calls_per_event([event.size for event in catalog.events.values()], count, executor)
+    ready = given.for_sweep(catalog, hyper, count, dtype, calls)
+    population = ready.value.population
     _check_posterior(population, posterior, hyper, catalog)
     stored = _stored_columns(population, catalog, columns)
     derived_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in population.derived.values())
@@ -137,8 +138,7 @@ def reweight(
         record = Record.of_variable(groups, log_evidence, [name for name in catalog if name not in new])
 
     tasks = [Task(event, i, name not in new) for i, (name, event) in enumerate(catalog.events.items())]
-    used = {name: hyper[name] for name in population.density.hyper}
-    prepare = partial(Reweighter, portable, used, count, seed, stored, on_empty == "nan", log_selection)
+    prepare = partial(Reweighter, ready, count, seed, stored, on_empty == "nan", log_selection)
     for position, result in enumerate(reweight_each(prepare, tasks, count, executor, progress)):
         collector.add(position, result)
     if record is not None:
