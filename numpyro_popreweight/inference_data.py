@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import arviz as az
+import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -48,7 +49,12 @@ def groups_of(source: Any) -> Groups:
     if isinstance(source, xr.Dataset):
         return {"posterior": source.copy(deep=False)}
     if isinstance(source, Mapping | pd.DataFrame):
-        draws = {str(name): np.asarray(values) for name, values in source.items() if name not in SAMPLE_DIMS}
+        draws, points = {}, {}
+        for name, values in source.items():
+            if _is_tree(values):
+                points |= leaves(str(name), values)
+            elif name not in SAMPLE_DIMS:
+                draws[str(name)] = np.asarray(values)
         lengths = {name: x.shape[0] for name, x in draws.items() if x.ndim}
         if len(set(lengths.values())) != 1:
             raise InputError(f"Each hyperparameter needs the same number of draws, on its first axis; got {lengths}.")
@@ -58,13 +64,25 @@ def groups_of(source: Any) -> Groups:
                 f"Every variable's shape starts {min(leading)}, as if by chain and draw. "
                 "Pass the MCMC itself, or put the draws on one axis."
             )
-        return {
-            "posterior": dataset_of({name: (x if x.ndim else np.full(count, x))[None] for name, x in draws.items()})
-        }
+        draws = {name: x if x.ndim else np.full(count, x) for name, x in draws.items()}
+        draws |= {name: np.broadcast_to(x, (count, *np.shape(x))) for name, x in points.items()}
+        return {"posterior": dataset_of({name: x[None] for name, x in draws.items()})}
     raise InputError(
         f"A {type(source).__name__} is not a fit. Pass an InferenceData, a DataTree, an MCMC, a Dataset, "
         "or a DataFrame or dict of draws. For a file, use load or read_posterior."
     )
+
+
+def leaves(name: str, tree: Any) -> dict[str, Any]:
+    """A pytree's arrays under names such as ``net['layer']['bias']``. A lone array keeps the name."""
+    return {name + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _is_tree(values: Any) -> bool:
+    """Whether this is a pytree of trained parameters, not a sequence of draws."""
+    if not isinstance(values, list | tuple):
+        return not jax.tree_util.all_leaves([values])
+    return any(isinstance(x, Mapping | tuple) for x in values) or len({np.shape(x) for x in values}) > 1
 
 
 def posterior_of(source: Any) -> xr.Dataset:

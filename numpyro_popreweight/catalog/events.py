@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..errors import InputError, about, case_hint, listing
+from ..numerics.dependence import redundancy
 from .priors import Prior
 from .tables import Table, as_table, is_numeric, numeric_column, refuse_rows
 
@@ -30,6 +31,16 @@ class Samples(NamedTuple):
     own_weights: np.ndarray
     log_base: np.ndarray
     """``log(own_weights / prior)``. Adding the population's log density gives the log weight."""
+
+    def matrix(self, names: Sequence[str]) -> np.ndarray:
+        """These columns by number and row, with zeros in the rows of no weight."""
+        columns = [self.table[name].reshape(len(self.log_base), -1).T for name in names]
+        return np.where(self.own_weights > 0, np.vstack(columns, dtype=float), 0)
+
+    def redundancy(self, names: Sequence[str]) -> float:
+        """How many of the rows are worth one independent sample of these columns."""
+        others = [x for name, x in self.table.items() if name not in names and is_numeric(x) and x.ndim == 1]
+        return redundancy(self.matrix(names), self.own_weights, others)
 
 
 @dataclass(frozen=True)
@@ -92,10 +103,16 @@ class SampleTable:
             raise InputError(f"the weights column {self.weights!r} is zero in every row.")
         return weights / weights.sum()
 
-    def samples(self, parameters: Sequence[str], dtypes: Mapping[str, np.dtype], prior: Prior | None = None) -> Samples:
+    def samples(
+        self,
+        parameters: Sequence[str],
+        dtypes: Mapping[str, np.dtype],
+        prior: Prior | None = None,
+        adjust: Callable[[Table], Table] = dict,
+    ) -> Samples:
         """Prepare for a density in ``parameters`` that reads the columns in ``dtypes``.
 
-        ``prior`` is a quicker form of the table's own.
+        ``prior`` is a quicker form of the table's own. The weights are computed from ``adjust(table)``.
         """
         table = self.table()
         with about(self.label):
@@ -110,8 +127,9 @@ class SampleTable:
             for name in {*parameters, *dtypes}:
                 bad = ~np.isfinite(table[name][rows])
                 refuse_rows(bad, f"column {name!r} is NaN or infinite", "Drop or mend those rows.")
-            log_prior = _log_prior(prior or self.prior, table, parameters, own_weights)
-        columns = {name: table[name][rows].astype(dtype, copy=False) for name, dtype in dtypes.items()}
+            adjusted = adjust(table)
+            log_prior = _log_prior(prior or self.prior, adjusted, parameters, own_weights)
+        columns = {name: adjusted[name][rows].astype(dtype, copy=False) for name, dtype in dtypes.items()}
         with np.errstate(divide="ignore"):
             return Samples(table, columns, own_weights, np.log(own_weights) - log_prior)
 

@@ -31,7 +31,8 @@ _EXP_SERIES = [
 
 def cheapen(log_density: Node) -> Node:
     """Use quicker forms of powers, divisions and sums of exponentials, where their rounding is harmless."""
-    tolerance, quicker = tolerances(log_density), {}
+    tolerance = tolerances(log_density)
+    quicker: dict[Node, Node] = {}
     for node in ancestry(log_density):
         operands = [quicker[operand] for operand in node.operands]
         form = _quicker_form(node, tolerance[node]) if node.mixed and all(x.is_float for x in operands) else None

@@ -24,6 +24,8 @@ class Node:
 
     source: Callable[[], Any] | None = None
     """For a constant, a weak reference to the NumPy array that it was copied from."""
+    source_width = 0
+    """The bytes in one number of that array."""
 
     def __init__(
         self,
@@ -98,9 +100,20 @@ def largest(nodes: Iterable[Node]) -> int:
 
 def apply(function: Callable[..., Any], *arguments: Any) -> Any:
     """Trace a JAX function on pytrees of nodes, and return its result as a pytree of nodes."""
+    failures = []
+
+    # A new function each time: JAX caches traces by function, but a model may read globals that have changed since.
+    def attempt(*values: Any) -> Any:
+        try:
+            return function(*values)
+        except Exception as error:  # A trace that fails is never freed, nor are the arrays that JAX took for it.
+            failures.append(error)
+            return ()
+
     shapes = jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), arguments)
-    # JAX caches traces by function, but a model may read globals that have changed since.
-    jaxpr, results = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*shapes)
+    jaxpr, results = jax.make_jaxpr(attempt, return_shape=True)(*shapes)
+    if failures:
+        raise failures.pop()
     return jax.tree.unflatten(jax.tree.structure(results), inline(jaxpr, jax.tree.leaves(arguments)))
 
 
@@ -177,7 +190,7 @@ def _constant(var: Any, value: Any) -> Node:
         return Node(var.aval, value=value)
     node = Node(var.aval, value=np.array(value, dtype=var.aval.dtype))
     if isinstance(value, np.ndarray) and value.ndim:
-        node.source = weakref.ref(value)
+        node.source, node.source_width = weakref.ref(value), value.itemsize
     return node
 
 

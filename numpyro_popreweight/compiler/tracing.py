@@ -1,5 +1,6 @@
 """Tracing users' functions, at a precision that need not be theirs."""
 
+import gc
 import math
 import re
 import threading
@@ -39,10 +40,14 @@ def precision(dtype: DTypeLike) -> Iterator[None]:
     try:
         with jax.enable_x64(double):
             yield
+    except jax.errors.JaxRuntimeError as error:
+        if "Incorrect output dtype" not in str(error):
+            raise
+        raise InputError("The model's callback runs at your own precision. Call numpyro.enable_x64() first.") from error
     finally:
         _remembered.reset(token)
         if remembered:
-            jax.clear_caches()
+            _forget()
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -54,14 +59,19 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Any:
     """
     try:
         outputs = apply(function, *arguments)
-        stale = any(node.dtype.itemsize != jax.dtypes.canonicalize_dtype(float).itemsize for node in _arrays(outputs))
+        stale = any(map(_is_stale, _arrays(outputs)))
     except TypeError as error:
         if not _MIXED_WIDTHS.search(str(error)) or isinstance(error, jax.errors.JAXTypeError):
             raise
         stale = True
     if stale:
-        jax.clear_caches()
+        _forget()
         outputs = apply(function, *arguments)
+    if any(node.source_width != node.dtype.itemsize for node in _arrays(outputs)):
+        raise InputError(
+            "JAX holds one of the model's NumPy arrays at another precision. Pass the model copies of its arrays, or "
+            "call numpyro.enable_x64() before anything else."
+        )
     if (remembered := _remembered.get()) is not None:
         remembered += [node for node in _arrays(outputs) if node.source and node.source() is not None]
     return outputs
@@ -116,3 +126,15 @@ def _sums_a_vector(node: Node) -> bool:
 
 def _arrays(outputs: Any) -> list[Node]:
     return [node for node in ancestry(outputs) if node.source and node.dtype.kind in "fi"]
+
+
+def _is_stale(array: Node) -> bool:
+    """A narrow array may be the user's choice. At their own precision we take it to be, unless JAX is at odds."""
+    expected = array.dtype if _remembered.get() is None else jax.dtypes.canonicalize_dtype(float)
+    return array.source_width != expected.itemsize
+
+
+def _forget() -> None:
+    with TRACING:
+        jax.clear_caches()
+        gc.collect()  # JAX remembers an array for as long as anything refers to its copy.

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from ..catalog.tables import components
 from ..errors import InputError, listing
 from ..inference_data import Result
-from ..results.diagnostics import ESS_THAT_OUTWEIGHS_K, MAX_PARETO_K, MIN_ESS, diagnose
+from ..results.diagnostics import ESS_THAT_OUTWEIGHS_K, MAX_PARETO_K, MIN_ESS, event_table
 from ..results.predictive_check import PredictiveCheck
 from .style import ACCENT, AFTER, AS_WRITTEN, BEFORE, finish, legend_above, new_figure
 
@@ -38,7 +38,7 @@ def diagnostics(idata: Result, *, ax: Axes | None = None) -> Axes:
     >>> pr.plots.diagnostics(idata).get_legend_handles_labels()[1]
     ['ok (3)', 'flagged (0)', 'beyond the limits']
     """
-    table = diagnose(idata)
+    table = event_table(idata)
     ess, k = table["ess"].fillna(1), table["pareto_k"].fillna(2).clip(-1, 2)
     ax = ax or new_figure(5.5, 3.8).add_subplot()
     for chosen, colour, marker, label in ((table["ok"], AFTER, "o", "ok"), (~table["ok"], ACCENT, "x", "flagged")):

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +18,8 @@ from matplotlib.figure import Figure
 from ..catalog.catalog import Catalog
 from ..inference_data import Result, group, posterior_of
 from ..io.disk import PathLike, replacing
-from ..results.diagnostics import diagnose
+from ..results.diagnostics import event_table
+from ..results.fit_trouble import fit_warnings
 from ..results.groups import FIGURES, derived_names, parameters_of
 from ..results.predictive_check import PredictiveCheck
 from ..results.summaries import summary
@@ -25,6 +27,7 @@ from . import checks
 from .events import event, forest, forest_height
 
 _MOST_ROWS, _MOST_PARAMETERS, _CLOSE_UPS = 3000, 10, 3
+_SETTINGS = threading.Lock()  # They belong to the whole process, and two threads would put back each other's.
 
 
 class Picture(NamedTuple):
@@ -69,7 +72,7 @@ def report(
     5
     """
     with replacing(path) as temporary:
-        events, parameters = diagnose(idata).loc[catalog.names], parameters_of(idata)
+        events, parameters = event_table(idata).loc[catalog.names], parameters_of(idata)
         shown = events.sort_values("ok", kind="stable").index[: max(_MOST_ROWS // len(parameters), 1)]
         derived = [name for name in derived_names(idata) if "event" in group(idata, "posterior_reweighted")[name].dims]
         environment = jinja2.Environment(
@@ -79,6 +82,7 @@ def report(
         posterior = posterior_of(idata)
         page = environment.get_template("report.html").render(
             events=events,
+            fit_warnings=fit_warnings(idata),
             flagged=events[~events["ok"]].sort_values("ess"),
             table=summary(idata, catalog.select(shown), prob, var_names=parameters + derived),
             left_out=len(events) - len(shown),
@@ -117,7 +121,7 @@ def _pictures(
 def _svg(width: float, height: float, draw: Callable[..., Axes]) -> str:
     """A figure as a data address. Its text stays text, so the browser's fonts can show any name."""
     buffer = io.BytesIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings():
+    with _SETTINGS, matplotlib.rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure = Figure((width, height), layout="constrained")
         draw(ax=figure.add_subplot())

@@ -17,6 +17,7 @@ from ..numerics.streams import RngKey, seed_of, stream
 from ..population.failures import check_evidence
 from ..population.model import Model, ModelFunction
 from ..population.selection import Selection, SelectionArgument
+from ..results import fit_trouble
 from ..results.fit_record import FIT
 from . import nuts
 from .likelihood import Cuts, Evaluation, Likelihood, weighed_tables
@@ -106,7 +107,9 @@ def fit(
         "log_likelihood": dataset_of({"events": terms.log_evidence - terms.log_selection[..., None]}, **by_event),
         FIT: remembered,
     }
-    if concerns := [*_sampling_concerns(groups), *_error_concerns(terms, catalog, cuts, near_cut)]:
+    concerns = [*_sampling_concerns(groups), *_error_concerns(terms, catalog, cuts, near_cut)]
+    remembered.attrs[fit_trouble.WARNINGS] = "\n".join(concerns)
+    if concerns:
         warn("\n".join(concerns))
     return container(groups)
 
@@ -119,10 +122,10 @@ def _sampling_concerns(groups: dict[str, xr.Dataset]) -> Iterator[str]:
             f"The chains did not converge for {listing(bad.index)}: R-hat reaches {bad['r_hat'].max():.2f} "
             f"(limit 1.05) and the ESS falls to {bad['ess'].min():.0f} (limit 100). Raise num_warmup and num_samples."
         )
-    if (diverged := float(groups["sample_stats"]["diverging"].mean())) > nuts.MOST_DIVERGENCES:
+    if (diverged := float(groups["sample_stats"]["diverging"].mean())) > fit_trouble.MOST_DIVERGENCES:
         yield (
-            f"{diverged:.0%} of the transitions diverged, so the chains may miss part of the posterior. The usual "
-            "causes are a cut, a hard edge or a NaN in the density; else try nuts_options={'target_accept_prob': 0.95}."
+            f"{fit_trouble.divergences(diverged)} The usual causes are a funnel, which a non-centred form removes, "
+            "a cut, a hard edge or a NaN in the density."
         )
 
 
@@ -134,10 +137,10 @@ def _error_concerns(terms: Evaluation, catalog: Catalog, cuts: Cuts, near_cut: f
         remedy = "Most of the error is the selection's: use more injections."
     else:
         remedy = f"Use more samples, above all for {listing(np.array(catalog.names)[np.argsort(-shares)[:3]])}."
-    if near_cut > 0.01:
+    if near_cut > fit_trouble.MOST_NEAR_CUT:
         yield (
-            f"The posterior is cut: {near_cut:.0%} of the draws are within a factor of 2 of {cuts}. Populations beyond "
-            f"that, usually narrower ones, are excluded because the samples cannot resolve them. {remedy}"
+            f"{fit_trouble.near_cut(near_cut, cuts)} Populations beyond that, usually narrower ones, are excluded "
+            f"because the samples cannot resolve them. {remedy}"
         )
     elif np.mean(total > 1) > 0.5:
         yield f"The log-likelihood is noisy: its median variance is {np.median(total):.1f} (limit 1). {remedy}"

@@ -12,6 +12,7 @@ from ..numerics.streams import RngKey, seed_of, stream
 from ..numerics.weighted import kish, normalised, systematic
 from ..results.diagnostics import resampling_concern
 from ..results.fit_record import FIT, Record, aligned
+from ..results.fit_trouble import WARNINGS, fit_warnings
 
 
 def leave_out(idata: Result, events: Sequence[str], rng_key: RngKey = 0) -> Result:
@@ -66,7 +67,10 @@ def leave_out(idata: Result, events: Sequence[str], rng_key: RngKey = 0) -> Resu
         return picked.assign_coords({dim: posterior[dim].values for dim in SAMPLE_DIMS})
 
     kept = {name: resampled(groups[name]).drop_sel(event=names) for name in ("log_likelihood", FIT) if name in groups}
-    ess, k = kish(weights), pareto_k(weights)
+    ess, k, inherited = kish(weights), pareto_k(weights), fit_warnings(idata)
     if concern := resampling_concern(ess, k, len(weights)):
-        warn(f"Leaving out {listing(names)} changes too much for resampling: {concern}. Refit without them.")
+        message = f"Leaving out {listing(names)} changes too much for resampling: {concern}. Refit without them."
+        warn(message)
+        inherited.append(message)
+    kept[FIT] = kept[FIT].assign_attrs({WARNINGS: "\n".join(inherited)})
     return container({"posterior": resampled(posterior).assign_attrs(pareto_k=k, ess=ess), **kept}, like=idata)

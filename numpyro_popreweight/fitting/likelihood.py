@@ -22,7 +22,7 @@ from ..kernel.agreement import DRAWS, disagreement
 from ..kernel.evidence import Blocks, evidence, in_blocks, paged
 from ..numerics.weighted import kish
 from ..population.core import Population
-from ..population.crosscheck import checked
+from ..population.crosscheck import checked, with_trial_draws
 from ..population.layout import Layout
 from ..population.model import Model, ModelFunction
 from ..population.selection import Selection, SelectionArgument
@@ -96,25 +96,25 @@ class Likelihood:
         # A sampler may be tracing the model that this is for.
         with jax.ensure_compile_time_eval():
             hyper = _prior_draws(self.hyperprior, DRAWS)
-            self.population = population = checked(population, catalog, hyper, disagreement)
+            self.population = population = checked(with_trial_draws(population, hyper), catalog, hyper, disagreement)
         self._size = len(catalog)
         self._sampled = np.array([not population.is_enumerated(event) for event in catalog.events.values()])
 
-        parts, original_ess = [], []
-        for owner, (samples, covariates) in enumerate(weighed_tables(population, catalog, selection)):
-            parts.append(in_blocks(samples.columns, samples.log_base, covariates, owner, population.density.dtype))
-            original_ess.append(kish(samples.own_weights))
-        self._original_ess = np.array(original_ess[: self._size])
-        self._evidence = jax.jit(partial(evidence, density=population.density, num_events=len(parts)))
+        parts, worth = [], []
         with jax.ensure_compile_time_eval():
+            for owner, (samples, covariates) in enumerate(weighed_tables(population, catalog, selection)):
+                parts.append(in_blocks(samples.columns, samples.log_base, covariates, owner, population.density.dtype))
+                worth.append((kish(samples.own_weights), samples.redundancy(population.parameters)))
             self.blocks = paged(parts, population.density)
+        self._original_ess, self._redundancy = np.transpose(worth[: self._size])
+        self._evidence = jax.jit(partial(evidence, density=population.density, num_events=len(parts)))
 
     def terms(self, blocks: Blocks, hyper: dict[str, Any]) -> Evaluation:
         """Evaluate it. ``blocks`` is an argument so that compiled code need not embed the samples."""
         size = self._size
         log_evidence, ess = self._evidence(blocks, {name: hyper[name] for name in self.population.density.hyper})
-        variance = log_evidence_variance(ess[:size], self._original_ess) * self._sampled
-        least = jnp.where(self._sampled, ess[:size], jnp.inf).min()
+        variance = log_evidence_variance(ess[:size], self._original_ess) * self._redundancy * self._sampled
+        least = jnp.where(self._sampled, ess[:size] / self._redundancy, jnp.inf).min()
         log_selection, selection_variance = self.selection.in_fit(hyper, log_evidence[size:], ess[size:])
         total, injection_ess = variance.sum(), None
         if selection_variance is not None:
@@ -146,7 +146,8 @@ class Likelihood:
 def weighed_tables(population: Population, catalog: Catalog, selection: Selection) -> Iterator[tuple[Samples, Table]]:
     """The samples and covariates of each event, and then of any injections."""
     for position, event in enumerate(catalog.events.values()):
-        yield population.samples(event), population.covariates(event.covariates, position)
+        covariates = population.covariates(event.covariates, position)
+        yield population.samples(event, covariates), covariates
     yield from selection.samples(population)
 
 

@@ -23,7 +23,6 @@ from ..kernel.executables import compile_now
 from ..kernel.workers import cores, progress_bar
 from .likelihood import Likelihood
 
-MOST_DIVERGENCES = 0.01
 _CANDIDATES, _ROUNDS = 8, 40
 _MOST_FOR_DENSE_MASS = 6  # For more, the short early windows of warm-up give a nearly singular matrix.
 
@@ -62,7 +61,6 @@ def sample(
         }
         return hyper, likelihood.terms(blocks, hyper), stats
 
-    # All tracing is done in this thread, because threads share NumPyro's handlers.
     propose = compile_now(partial(_candidates, likelihood.hyperprior), key)
     if not propose(key)[0]:
         raise InputError("The model has no hyperparameters to fit.")
@@ -71,7 +69,8 @@ def sample(
     for chain_key in jax.random.split(key, num_chains):
         state, tried = _best_start(propose, partial(begin, blocks), chain_key)
         if state is None:
-            raise NoStartingPoint(jax.jit(jax.vmap(hyper_at))(jax.tree.map(lambda *x: np.stack(x), *tried)))
+            points = jax.tree.map(lambda *x: np.stack(x), *tried)
+            raise NoStartingPoint(compile_now(jax.vmap(hyper_at), points)(points))
         states.append(state)
     step = compile_now(lambda blocks, state: sample_kernel(state, (blocks,)), blocks, states[0])
     record = compile_now(observe, blocks, states[0])
@@ -90,14 +89,7 @@ def sample(
 
     def run_chain(state: Any) -> Any:
         with jax.enable_x64(double):
-            state, draws = advance(advance(state, num_warmup, keep=False)[0], num_samples, keep=True)
-            # A narrow population's likelihood is rough, and steps tuned elsewhere get stuck there. The draws so
-            # far then count as warm-up. Shorter steps do not help with the jumps at a hard edge.
-            diverged = np.mean([stats["diverging"] for *_, stats in draws])
-            if diverged > MOST_DIVERGENCES and not likelihood.population.has_edges:
-                bar.total += num_samples
-                adapted = state.adapt_state._replace(step_size=state.adapt_state.step_size / 4)
-                _, draws = advance(state._replace(adapt_state=adapted), num_samples, keep=True)
+            _, draws = advance(advance(state, num_warmup, keep=False)[0], num_samples, keep=True)
         return jax.tree.map(lambda *x: np.stack(x), *draws)
 
     total = num_chains * (num_warmup + num_samples)

@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..inference_data import Fit, Result, container, groups_of
 from .disk import PathLike, reading, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_ATTRIBUTE = "popreweight_format"
 
 

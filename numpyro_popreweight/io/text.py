@@ -65,6 +65,7 @@ def read_text(path: Path, label_column: str | None = None) -> Text:
             io.StringIO("\n".join(rows)),
             sep=r"\s+" if separator == " " else separator,
             names=range(len(names)),
+            float_precision="round_trip",
             decimal=_decimal_mark([x for row in rows[:_LINES_INSPECTED] for x in _split(row, separator)]),
             converters=dict.fromkeys(labels, str.strip),
             na_values={i: _MISSING for i in range(len(names)) if i not in labels},

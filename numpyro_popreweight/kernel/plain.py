@@ -56,7 +56,7 @@ class Plain:
         sample, hyper = (
             dict(zip(*pair, strict=True)) for pair in ((self.columns, sample_terms), (self.hyper, event_terms))
         )
-        log_density = jnp.asarray(self.function(*self.completed(sample, event, hyper)), self.dtype)
+        log_density = jnp.asarray(self.function(*self._completed(sample, event, hyper)), self.dtype)
         return log_density, jnp.ones_like(log_density)
 
     def per_block(self, sample_terms: Terms, event: Arrays, event_terms: Terms, size: int) -> tuple[Array, Array]:
@@ -68,7 +68,7 @@ class Plain:
         exponent, factor = per_row(tuple(x[rows] for x in sample_terms), event, hyper)
         return jnp.where(alive, exponent, -jnp.inf), factor
 
-    def completed(self, *given: Arrays) -> list[Arrays]:
+    def _completed(self, *given: Arrays) -> list[Arrays]:
         """The function's arguments, with stand-ins for those that do not matter. NumPyro does not validate tracers."""
         unknown = lax.stop_gradient(jnp.ravel([*jax.tree.leaves(given), 0.0][0])[0])
         return [

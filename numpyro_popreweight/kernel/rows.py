@@ -1,7 +1,6 @@
 """Functions of one row, run over tables of any length with one compilation."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import jax
@@ -17,16 +16,21 @@ _WORTH_OPTIMISING = 20_000  # Numbers in a row. Below this, optimising takes lon
 
 
 def for_each_row(
-    function: Callable[[Any, Arrays], tuple[Any, ...]], subject: Hashable, table: Arrays, size: int, row_size: int
+    function: Callable[..., tuple[Any, ...]],
+    subject: Hashable,
+    table: Arrays,
+    size: int,
+    row_size: int,
+    shared: tuple[Any, ...] = (),
 ) -> tuple[np.ndarray, ...]:
-    """``function(subject, row)`` for ``size`` rows. A row's largest array holds ``row_size`` numbers."""
+    """``function(subject, row, *shared)`` for ``size`` rows. A row's largest array holds ``row_size`` numbers."""
     length = max(1, min(_ROWS_PER_CALL, _NUMBERS_PER_CALL // row_size))
     blocks = (
         {name: padded(x[min(start, len(x) - 1) :], length) for name, x in table.items()}
         for start in range(0, size, length)
     )
     settings = {"per_row": function, "subject": subject, "length": length, "optimise": row_size > _WORTH_OPTIMISING}
-    parts = [run(_on_block, block, **settings) for block in blocks]
+    parts = [run(_on_block, block, shared, **settings) for block in blocks]
     return tuple(np.concatenate(part)[:size] for part in zip(*parts, strict=True))
 
 
@@ -74,5 +78,7 @@ def _node_at(subject: tuple[Node, str], row: Arrays) -> tuple[Any]:
     return (evaluate(node, None, Node.bind, **{kind: row}),)
 
 
-def _on_block(block: Arrays, *, per_row: Callable[..., Any], subject: Hashable, length: int) -> Any:
-    return jax.vmap(partial(per_row, subject), axis_size=length)(block)
+def _on_block(
+    block: Arrays, shared: tuple[Any, ...], *, per_row: Callable[..., Any], subject: Hashable, length: int
+) -> Any:
+    return jax.vmap(lambda row: per_row(subject, row, *shared), axis_size=length)(block)

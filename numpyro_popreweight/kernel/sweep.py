@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
     width: int
     """The hyper draws in one tile, and so in one step of the inner loop."""
     batches: int
-    """Tiles add to this many sets of marginal weights in turn. Their scatter is a standard error."""
+    """Tiles add to this many sets of marginal weights. Their scatter is a standard error."""
 
 
 class Rows(NamedTuple):
@@ -50,6 +50,8 @@ class Lanes(NamedTuple):
     """What each lane counts for in the marginal weights."""
     uniforms: Any
     """Shape ``(lanes, draws per lane)``. One row is drawn for each."""
+    batch: Any
+    """For each tile, the set of marginal weights that it adds to."""
     num_tiles: Any
 
 
@@ -110,7 +112,7 @@ def sweep(rows: Rows, lanes: Lanes, *, density: LogDensity, tiling: Tiling, resc
         sums = _get(running, rows.num_chunks)
         coefficient, first_place = (
             jnp.where(sums[0] > 0, share / sums[0], 0),
-            lax.rem(tile, np.int32(tiling.batches)) * chunks,
+            _get(lanes.batch, tile) * chunks,
         )
         row = _inverse_cdf(buffer, running[:, 0], uniforms * sums[0, :, None])
         by_lane: tuple[Array, Array] = _set(swept[:2], tile, (row, jnp.stack([*sums, shift], 1)))

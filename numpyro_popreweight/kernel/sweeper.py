@@ -10,6 +10,7 @@ import numpy as np
 
 from ..compiler.stages import Terms
 from ..compiler.tracing import precision
+from ..numerics.dependence import autocorrelation_time
 from .executables import compiled
 from .interface import LogDensity
 from .rows import for_each_row, padded
@@ -50,6 +51,9 @@ class Sweeper:
         self._seating = seat(self._first_equal)
         self._term_bytes = sum(math.prod(node.shape) * node.dtype.itemsize for node in density.draw_terms)
         self._tilings = tilings(sizes, len(self._seating.source), self._term_bytes, density.pair_size, calls)
+        self.capacity = max(tiling.capacity for tiling in self._tilings.values())
+        """Other tables can be weighed too, up to this length."""
+        self._is_chain = self._is_autocorrelated(count)
         self._held: dict[tuple[int, bytes], Terms] = {}
         self._locks: dict[tuple[int, bytes], threading.Lock] = {}
 
@@ -70,7 +74,7 @@ class Sweeper:
         """Draw a row for each uniform: under each hyper draw in turn, or under those numbered in ``draws``."""
         hold = draws is None or len(draws) < self.count  # A resampling serves one event only, and a probe several.
         size, seats = len(log_base), self._seating.seats_per_lane
-        tiling = self._tilings.get(size) or self._tilings[min(self._tilings)]  # Any tiling takes a probe.
+        tiling = self._tilings.get(size) or min(x for x in self._tilings.values() if x.capacity >= size)
         seating = self._seating if draws is None else seat(self._first_equal[draws], seats)
         share = np.bincount(seating.lane) / len(seating.lane)
         seated = np.zeros((len(share), seats), self._dtype)
@@ -85,8 +89,9 @@ class Sweeper:
 
         def call(start: int) -> Swept:
             part = slice(start, start + tiling.lanes)
-            swept = self._call(rows, tiling, seating.source[part], share[part], seated[part], hold)
-            return swept._replace(marginal=np.roll(swept.marginal[:, :size], start // tiling.width, axis=0))
+            batch = self._batches(start, len(share), tiling)
+            swept = self._call(rows, tiling, seating.source[part], share[part], seated[part], batch, hold)
+            return swept._replace(marginal=swept.marginal[:, :size])
 
         by_lane, marginal = [], np.zeros((tiling.batches, size))
         for swept in map_calls(call, range(0, len(share), tiling.lanes)):
@@ -99,13 +104,31 @@ class Sweeper:
                 row[np.arange(len(row)), seating.seat], np.log(total) + shift + offset, total**2 / squares, marginal
             )
 
+    def _is_autocorrelated(self, count: int) -> bool:
+        firsts = np.array([x.reshape(count, -1)[:, 0] for x in self.hyper.values() if x.size], float).reshape(-1, count)
+        varying = firsts[np.isfinite(firsts).all(1) & (firsts != firsts[:, :1]).any(1)]
+        return len(varying) > 0 and autocorrelation_time(varying, []) > 1
+
+    def _batches(self, start: int, lanes: int, tiling: Tiling) -> np.ndarray:
+        """Each tile's batch: long stretches of a chain, and else in turn, in case the draws are sorted."""
+        tiles = (start + np.arange(0, tiling.lanes, tiling.width)) // tiling.width
+        stretch = math.ceil(lanes / (tiling.width * tiling.batches)) if self._is_chain else 1
+        return (tiles // stretch % tiling.batches).astype(np.int32)
+
     def _call(
-        self, rows: Rows, tiling: Tiling, source: np.ndarray, share: np.ndarray, uniforms: np.ndarray, hold: bool
+        self,
+        rows: Rows,
+        tiling: Tiling,
+        source: np.ndarray,
+        share: np.ndarray,
+        uniforms: np.ndarray,
+        batch: np.ndarray,
+        hold: bool,
     ) -> Swept:
         used = len(source)
         share = np.concatenate([share, np.zeros(tiling.lanes - used)]).astype(self._dtype)
         shapes = tuple(jax.ShapeDtypeStruct((tiling.lanes, *x.shape), x.dtype) for x in self.density.draw_terms)
-        lanes = Lanes(shapes, share, padded(uniforms, tiling.lanes), np.int32(-(-used // tiling.width)))
+        lanes = Lanes(shapes, share, padded(uniforms, tiling.lanes), batch, np.int32(-(-used // tiling.width)))
         with precision(self._dtype):
             terms = None
             for rescale in (False, True):

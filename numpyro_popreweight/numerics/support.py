@@ -1,7 +1,7 @@
 """The log density of a NumPyro distribution, zero outside its support whether or not validation is on."""
 
-from collections.abc import Iterator
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -9,34 +9,67 @@ from jax import Array
 from numpyro import distributions as dist
 
 from ..errors import InputError
-
-
-def log_prob_and_support(fn: dist.Distribution, value: Array) -> tuple[Array, Array]:
-    """``fn.log_prob(value)``, and where it holds: elsewhere it may be finite or NaN, but the density is zero."""
-    if isinstance(fn, dist.ExpandedDistribution):
-        parts = log_prob_and_support(fn.base_dist, value)
-        return tuple(jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, fn.batch_shape)) for x in parts)  # type: ignore[return-value]
-    if isinstance(fn, dist.Independent):
-        log_prob, inside = log_prob_and_support(fn.base_dist, value)
-        axes = tuple(range(-fn.reinterpreted_batch_ndims, 0))
-        return log_prob.sum(axes), inside.all(axes)
-    if isinstance(fn, dist.MixtureGeneral):
-        # NumPyro gives the whole mixture its first component's support unless told otherwise.
-        shares = jax.nn.log_softmax(fn.mixing_distribution.logits)
-        terms = [shares[..., k] + log_density(part, value) for k, part in enumerate(fn.component_distributions)]
-        total = log_sum(terms)
-        return total, jnp.broadcast_to(True if _lacks_support(fn) else fn.support(value), total.shape)
-    if any(isinstance(part, dist.MixtureGeneral) and _lacks_support(part) for part in _wrapped(fn)):
-        raise InputError("it wraps a MixtureGeneral that would take its first component's bounds. Pass it support=.")
-    log_prob = jnp.asarray(fn.log_prob(value.astype(int) if is_discrete(fn) else value))
-    log_prob, inside = jnp.broadcast_arrays(log_prob, True if fn.support is None else fn.support(value))
-    return log_prob, inside
+from .snapping import can_snap, snapped
 
 
 def log_density(fn: dist.Distribution, value: Array) -> Array:
     """``fn.log_prob(value)``, with -inf outside the support."""
-    log_prob, inside = log_prob_and_support(fn, value)
-    return jnp.where(inside, log_prob, -jnp.inf)
+    return jnp.where(inside(fn, value), log_prob(fn, value), -jnp.inf)
+
+
+def log_prob(fn: dist.Distribution, value: Array) -> Array:
+    """The log density where `inside` holds. Elsewhere it may be finite or NaN."""
+    if isinstance(fn, dist.MixtureGeneral):
+        shares = jax.nn.log_softmax(fn.mixing_distribution.logits)
+        return log_sum([shares[..., k] + log_density(part, value) for k, part in enumerate(fn.component_distributions)])
+    # These two add up several densities, each of which holds in its own support only.
+    if isinstance(fn, dist.MixtureSameFamily):
+        return _with_part(fn, "_component_distribution", log_density).log_prob(value)
+    if isinstance(fn, dist.FoldedDistribution):
+        return _with_part(fn, "base_dist", log_density).log_prob(value)
+    if isinstance(fn, dist.ExpandedDistribution | dist.Independent | dist.MaskedDistribution) or _has_bases_support(fn):
+        return _with_part(fn, "base_dist", log_prob).log_prob(value)
+    if any(_lacks_support(part) and jax.tree.leaves(part.support) for part in parts(fn)):
+        raise InputError("it wraps a MixtureGeneral that would take its first component's bounds. Pass it support=.")
+    return jnp.asarray(fn.log_prob(value.astype(int) if is_discrete(fn) else snapped(fn.support, value)))
+
+
+def inside(fn: dist.Distribution, value: Array) -> Array:
+    """Where the density is not zero, or else where `log_prob` knows that it is."""
+    shape = jnp.broadcast_shapes(value.shape[: value.ndim - fn.event_dim], fn.batch_shape)
+    if isinstance(fn, dist.ExpandedDistribution | dist.Independent):
+        found = inside(fn.base_dist, value)
+    elif isinstance(fn, dist.MaskedDistribution):
+        found = inside(fn.base_dist, value) | ~jnp.asarray(fn._mask, bool)
+    elif _has_bases_support(fn):
+        found = inside(fn.base_dist, dist.transforms.ComposeTransform(fn.transforms).inv(value))
+        found = _all_beyond(found, len(shape)) & fn.support(value)
+    elif isinstance(fn, dist.MixtureSameFamily) or fn.support is None or _lacks_support(fn):
+        found = jnp.asarray(True)
+    else:
+        found = jnp.asarray(fn.support(snapped(fn.support, value)))
+    return jnp.broadcast_to(_all_beyond(found, len(shape)), shape)
+
+
+def is_as_numpyro_has_it(fn: dist.Distribution) -> bool:
+    """Whether `log_prob` must equal ``fn.log_prob`` inside the support."""
+    sums = dist.MixtureGeneral | dist.MixtureSameFamily | dist.FoldedDistribution
+    return not any(isinstance(part, sums) or can_snap(part.support) for part in parts(fn))
+
+
+def mixes_atoms_with_a_density(fn: dist.Distribution) -> bool:
+    """Whether some values have a probability, and others a density."""
+    innermost = [part for part in parts(fn) if len(list(parts(part))) == 1]
+    return len({isinstance(part, dist.Delta) or is_discrete(part) for part in innermost}) > 1
+
+
+def parts(fn: dist.Distribution) -> Iterator[dist.Distribution]:
+    """A distribution, and all that it is made of."""
+    yield fn
+    single = (getattr(fn, name, None) for name in ("base_dist", "component_distribution"))
+    for part in (*single, *getattr(fn, "component_distributions", ())):
+        if isinstance(part, dist.Distribution):
+            yield from parts(part)
 
 
 def log_sum(terms: list[Array]) -> Array:
@@ -49,11 +82,24 @@ def is_discrete(fn: dist.Distribution) -> bool:
     return bool(getattr(fn.support, "is_discrete", False))
 
 
-def _lacks_support(mixture: dist.MixtureGeneral) -> bool:
-    first = mixture.component_distributions[0].support
-    return getattr(mixture, "_support", None) is None and bool(jax.tree.leaves(first))
+def _with_part(fn: dist.Distribution, name: str, ours: Callable[..., Array]) -> dist.Distribution:
+    """A copy that does not validate, and in which one part's ``log_prob`` is ours."""
+    whole, part = copy.copy(fn), copy.copy(getattr(fn, name))
+    part.log_prob = lambda value, *_: ours(getattr(fn, name), value)
+    setattr(whole, name, part)
+    whole._validate_args = False
+    return whole
 
 
-def _wrapped(fn: Any) -> Iterator[dist.Distribution]:
-    while (fn := getattr(fn, "base_dist", None)) is not None:
-        yield fn
+def _has_bases_support(fn: dist.Distribution) -> bool:
+    """NumPyro gives such a distribution its last transform's range, whatever the bounds of its base."""
+    return getattr(type(fn), "support", None) is dist.TransformedDistribution.support
+
+
+def _lacks_support(fn: dist.Distribution) -> bool:
+    """NumPyro gives such a mixture its first component's support."""
+    return isinstance(fn, dist.MixtureGeneral) and getattr(fn, "_support", None) is None
+
+
+def _all_beyond(flags: Array, ndim: int) -> Array:
+    return flags.all(tuple(range(ndim, flags.ndim))) if flags.ndim > ndim else flags

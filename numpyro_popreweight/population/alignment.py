@@ -14,8 +14,8 @@ from ..compiler.graph import Node, placeholder
 from ..compiler.stages import Arrays
 from ..errors import InputError, listing
 from .layout import Layout
-from .roles import parameter_sites
-from .sites import Site, run_model, survey
+from .roles import SHARED, parameter_sites
+from .sites import Site, given, run_model, survey
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,10 @@ class Alignment:
     def simulate(self, hyper_names: list[str], key: Array, hyper: Arrays) -> Arrays:
         """New parameters for every event, at one hyper draw."""
         layout = self.layout
-        given = handlers.substitute(self.call, {name: hyper[name] for name in hyper_names if name in hyper})
+        model = given(self.call, {name: hyper[name] for name in hyper_names if name in hyper})
 
         def run(key: Array, covariates: Arrays) -> Arrays:
-            traced = run_model(handlers.seed(given, key), {}, covariates)
+            traced = run_model(handlers.seed(model, key), {}, covariates)
             values = {name: jnp.atleast_1d(traced[name]["value"]) for name in self.axes}
             return {name: jnp.moveaxis(values[name], axis or 0, 0) for name, axis in self.axes.items()}
 
@@ -99,7 +99,8 @@ def _attempt(
     if 0 < len(outside) < len(axes):
         return InputError(
             f"Site {listing(outside)} is named like a column but is outside the events' plate. If it is a "
-            f"hyperparameter, pass parameters={[name for name in axes if name not in outside]}."
+            "hyperparameter, and the column is something else of that name, pass "
+            f"parameters={[name for name in axes if name not in outside]}. {SHARED}"
         )
     return Alignment(call, layout, covariates, sites, axes)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from ..kernel.executables import run
 from ..kernel.interface import LogDensity
 from ..kernel.plain import Plain
 from ..kernel.rows import RowFunction
+from .bounds import log_densities, off_bounds
 from .layout import POSITION
 
 
@@ -44,12 +45,19 @@ class Population:
     catalog_wide: frozenset[str] = frozenset()
     """The derived sites that have no event axis."""
     discrete: frozenset[str] = frozenset()
+    circular: frozenset[str] = frozenset()
+    constants: Table = field(default_factory=dict)
+    """The deterministic sites that are plain numbers and are named like columns."""
     simulate: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
     """From a key and one hyper draw, new parameters for every event. A `Density` has no way to."""
     check_table: Callable[[Table], None] = lambda table: None
     """The model's attribute of this name, if it has one. It may refuse an event's table."""
     check_independence: Callable[[Catalog, Table], None] = lambda catalog, hyper: None
     """Refuses events that prove to be tied together, where the graph could not tell."""
+    trial_draws: Table = field(default_factory=dict)
+    """Some hyper draws, at which to find out how the density behaves at a bound."""
+    follows_fit: bool = False
+    """Whether the posterior is a result of `fit`, whose treatment of the samples must be kept."""
     _priors: dict[int, tuple[Prior, Prior]] = field(default_factory=dict)
 
     @cached_property
@@ -66,6 +74,11 @@ class Population:
         )
         return any(node.mixed and not any(x.mixed for x in node.operands) for node in comparisons)
 
+    @property
+    def knows_bounds(self) -> bool:
+        """Whether the density is sure to be zero wherever a parameter cannot be, as a NumPyro model's is."""
+        return self.simulate is not None
+
     def holding(self, fixed: Table) -> "Population":
         """With some hyperparameters constant, which lets more of the work leave the inner loop."""
         inputs = placeholders(self.graph, "hyper")
@@ -73,15 +86,31 @@ class Population:
         # With none left there is nothing to gain, and each new value would be compiled anew.
         return self if len(constants) == len(inputs) else replace(self, graph=graph.replace(self.graph, constants))
 
-    def samples(self, source: SampleTable, density: LogDensity | None = None) -> Samples:
+    def samples(self, source: SampleTable, covariates: Table, density: LogDensity | None = None) -> Samples:
         """A table's columns and base weights, as this population's density needs them."""
+        density = density or self.density
         if id(source.prior) not in self._priors:  # The prior is kept too, so that no other can take its id.
             self._priors[id(source.prior)] = source.prior, source.prior._wrapping(RowFunction)
-        dtypes = {name: node.dtype for name, node in (density or self.density).columns.items()}
-        samples = source.samples(self.parameters, dtypes, self._priors[id(source.prior)][1])
+        prior = self._priors[id(source.prior)][1]
+        adjust = partial(
+            off_bounds,
+            parameters=self.parameters,
+            bounds=self._bounds,
+            log_prior=lambda table: prior.log_density(table, self.parameters),
+            log_population=lambda table: log_densities(density, table, covariates, self.trial_draws),
+            vanishing_too=self.for_fit or self.follows_fit,
+        )
+        samples = source.samples(self.parameters, {name: x.dtype for name, x in density.columns.items()}, prior, adjust)
         with about(source.label):
             self.check_table(samples.table)
         return samples
+
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        """The numbers that may be bounds: the usual ones, and all that the model holds."""
+        held = [node.value for node in ancestry(self.plain.traced) if node.value is not None and node.is_float]
+        numbers = np.concatenate([[0.0, 1.0, -1.0], *(x.ravel() for x in held if x.size <= 16)])
+        return numbers[abs(numbers) < 1e30]
 
     def covariates(self, known: Mapping[str, Any], position: int = 0, density: LogDensity | None = None) -> Table:
         """What else the density needs to know of an event."""

@@ -1,4 +1,4 @@
-"""Choosing between the compiled density and the plain one, by comparing them on the user's own samples."""
+"""Trying a population on the user's own samples, which also chooses between its compiled and its plain density."""
 
 import textwrap
 from collections.abc import Callable
@@ -10,10 +10,21 @@ import numpy as np
 
 from ..catalog.catalog import Catalog
 from ..catalog.tables import Table
-from ..errors import warn
+from ..compiler.tracing import TRACING
+from ..errors import InputError, warn
 from ..kernel.agreement import DRAWS, EVENTS, ROWS, Probe, on_probe
 from ..kernel.interface import LogDensity
+from ..results.groups import allocate, put
 from .core import Population
+
+_TRIAL_DRAWS = 64
+
+
+def with_trial_draws(population: Population, hyper: Table) -> Population:
+    """The population with a few telling hyper draws."""
+    used = {name: hyper[name] for name in population.plain.hyper}
+    draws = _telling_rows(used, max(map(len, used.values()), default=1), _TRIAL_DRAWS)
+    return replace(population, trial_draws={name: x[draws] for name, x in used.items()})
 
 
 def checked(
@@ -21,20 +32,55 @@ def checked(
 ) -> Population:
     """The population as it is, or on the plain path if ``compare(compiled, plain, probe)`` finds fault or fails."""
     probe = _probe(population, catalog, hyper)
+    _check_namesakes(population, catalog)
     if population.graph is None:
         population.check_independence(catalog, probe.hyper)
+        _try_plainly(population, probe)
         reason = "the compiler cannot follow one event through the plate. A model of one event would not need that"
     else:
         try:
             reason = compare(population.density, population.plain, probe)
         except Exception as error:
-            # A fault of the user's own function shows here, as itself.
-            jax.eval_shape(partial(on_probe, densities=(population.plain,), gradients=False), probe)
+            _try_plainly(population, probe)
             reason = f"compiling it failed with {type(error).__name__}: {textwrap.shorten(str(error), 200)}"
     if not reason:
         return population
     warn(f"The population is evaluated as it is written, which is right but slower, because {reason}.")
     return replace(population, graph=None)
+
+
+def _try_plainly(population: Population, probe: Probe) -> None:
+    """Show a fault of the user's own function as what it is."""
+    with TRACING:
+        jax.eval_shape(partial(on_probe, densities=(population.plain,), gradients=False), probe)
+        try:
+            jax.eval_shape(partial(on_probe, densities=(population.plain,), gradients=population.for_fit), probe)
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(f"A fit needs the population's gradient, which JAX cannot take: {error}") from error
+
+
+def _check_namesakes(population: Population, catalog: Catalog) -> None:
+    """Refuse a deterministic site that would take the place of a column which holds something else."""
+    derived = {name: node for name, node in population.derived.items() if name in catalog.forms}
+    if not (names := [*derived, *population.constants]):
+        return
+    forms, tables = {name: catalog.forms[name] for name in (*population.parameters, *names)}, catalog.events.values()
+    rows = allocate(forms, len(catalog), ROWS)
+    for position, event in enumerate(tables):
+        table = event.table()
+        put(rows, position, {name: table[name][_spread(event.size, ROWS)] for name in forms if name in table})
+    rows = {name: x.swapaxes(0, 1) for name, x in rows.items()}
+    computed = replace(population, derived=derived).derive(rows, {}, catalog.covariates) if derived else {}
+    for name, values in (computed | population.constants).items():
+        measured = rows[name].astype(float)
+        slack = 0.02 * measured.std(0) + 1e-4 * abs(measured)
+        values = values.reshape(measured.shape) if values.size == measured.size else values
+        if values.shape not in (measured.shape, measured.shape[2:]) or (abs(values - measured) > slack).any():
+            raise InputError(
+                f"The deterministic site {name!r} does not give the values in the column {name!r}, so that column "
+                "holds information which would be lost. If it is a measurement, give the site a spread: "
+                f"numpyro.sample({name!r}, dist.Normal(value, scatter)). If it is something else, rename one."
+            )
 
 
 def _probe(population: Population, catalog: Catalog, hyper: Table) -> Probe:
@@ -43,9 +89,10 @@ def _probe(population: Population, catalog: Catalog, hyper: Table) -> Probe:
     @cache
     def rows_of(position: int) -> tuple[Table, Table]:
         event = events[position]
-        columns = population.samples(event, plain).columns
+        covariates = population.covariates(event.covariates, position, plain)
+        columns = population.samples(event, covariates, plain).columns
         rows = _telling_rows(columns, event.size, ROWS)
-        return {name: x[rows] for name, x in columns.items()}, population.covariates(event.covariates, position, plain)
+        return {name: x[rows] for name, x in columns.items()}, covariates
 
     columns, covariates = jax.tree.map(lambda *x: np.stack(x), *map(rows_of, _spread(len(events), EVENTS)))
     used = {name: hyper[name] for name in plain.hyper}

@@ -17,7 +17,7 @@ from ..kernel.agreement import disagreement, sweep_disagreement
 from ..kernel.sweeper import Sweeper
 from ..kernel.workers import Portable
 from .core import Population
-from .crosscheck import checked
+from .crosscheck import checked, with_trial_draws
 from .density import Density, read_density
 from .layout import Layout
 from .numpyro_model import read_model
@@ -64,21 +64,26 @@ class Model:
 
     def for_posterior(self, catalog: Catalog, hyper: Table) -> Population:
         """The population at the current precision, checked at a posterior's draws."""
-        population = self.read(Layout.of(catalog), _forms(hyper))
+        population = with_trial_draws(self.read(Layout.of(catalog), _forms(hyper)), hyper)
         return checked(population, catalog, hyper, partial(disagreement, gradients=False))
 
-    def for_sweep(self, catalog: Catalog, hyper: Table, count: int, dtype: str, calls: int) -> Portable[Ready]:
+    def for_sweep(
+        self, catalog: Catalog, hyper: Table, count: int, dtype: str, calls: int, follows_fit: bool
+    ) -> Portable[Ready]:
         """The population and its sweep, checked. A remote worker can prepare them for itself."""
         fixed = {name: np.array(x[0]) for name, x in hyper.items() if (x == x[0]).all()}
         read = partial(self._read_at, Layout.of(catalog), _forms(hyper), fixed, dtype)
-        population = read()
+        population = replace(with_trial_draws(read(), hyper), follows_fit=follows_fit)
         used, sizes = {name: hyper[name] for name in population.plain.hyper}, [x.size for x in catalog.events.values()]
         sweeper = cache(lambda density: Sweeper(density, used, count, sizes, calls))
         with precision(dtype):
             population = checked(
                 population, catalog, hyper, lambda fast, *rest: sweep_disagreement(sweeper(fast), *rest)
             )
-        again = partial(_ready, read, population.graph is None, used, count, sizes, calls)
+        decided = {"trial_draws": population.trial_draws, "follows_fit": follows_fit}
+        again = partial(
+            _ready, read, decided | ({"graph": None} if population.graph is None else {}), used, count, sizes, calls
+        )
         return Portable(again, Ready(population, sweeper(population.density)))
 
     def _read_at(self, layout: Layout, forms: dict[str, Form], fixed: Table, dtype: str) -> Population:
@@ -87,9 +92,9 @@ class Model:
 
 
 def _ready(
-    read: Callable[[], Population], plainly: bool, hyper: Table, count: int, sizes: list[int], calls: int
+    read: Callable[[], Population], decided: dict[str, Any], hyper: Table, count: int, sizes: list[int], calls: int
 ) -> Ready:
-    population = replace(read(), graph=None) if plainly else read()
+    population = replace(read(), **decided)
     return Ready(population, Sweeper(population.density, hyper, count, sizes, calls))
 
 

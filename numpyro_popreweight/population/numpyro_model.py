@@ -18,11 +18,12 @@ from ..errors import InputError, listing
 from ..kernel.plain import Plain
 from .alignment import Alignment, align
 from .core import Population
+from .independence import check_independence, tied
 from .layout import POSITION, Layout
 from .noncentred import invert
-from .plain_model import PlainModel, tied, total
-from .roles import check_clashes, check_hyperparameters, check_other_sites, latent_behind
-from .sites import run_model, site_term, without_sites
+from .plain_model import PlainModel, total
+from .roles import check_hyperparameters, check_namesakes, check_one_event, check_other_sites, latent_behind
+from .sites import run_model, site_term, site_values, without_sites
 
 Term = tuple[Node, Node]
 """A site's log probability, and whether its value is in its support."""
@@ -41,12 +42,12 @@ def read_model(
     model = align(partial(function, *args, **kwargs), layout, parameters)
     sites, hyper_inputs = model.sites, _hyper_inputs(model, posterior)
     nodes, terms = _trace_sites(model, hyper_inputs)
-    if parameters is None and not model.joint:
-        check_clashes(model.axes, terms, sites, posterior or {})
+    if not model.joint:
+        check_one_event(model.axes, nodes, terms, sites, posterior or {}, layout, asked=parameters is not None)
 
     carriers = {name: name for name in model.axes if sites[name].kind == "latent"}
     for name in [name for name in model.axes if name not in carriers]:
-        if latent := latent_behind(name, nodes, terms, sites, posterior, model.joint, asked=parameters is not None):
+        if latent := latent_behind(name, nodes, sites, posterior, model.joint, asked=parameters is not None):
             nodes, terms = _centre(model, name, latent, nodes, terms)
             carriers[name] = latent
     if not carriers:
@@ -60,6 +61,8 @@ def read_model(
         x for name, site in carriers.items() for axis, x in sites[site].plates.items() if axis == model.axes[name]
     }
     check_other_sites(sites, terms, set(carriers.values()), on_events, plates)
+
+    check_namesakes(sites, nodes, terms, carriers, layout, model.joint)
 
     own_terms = [_by_event(model, name, terms[site]) for name, site in carriers.items()]
     log_density = _one_event(model, own_terms if posterior is None else open_calls(own_terms))
@@ -82,9 +85,11 @@ def read_model(
         joint=model.joint,
         catalog_wide=wide,
         discrete=frozenset(name for name in carriers if sites[name].dtype.kind != "f"),
+        circular=frozenset(name for name in carriers if sites[name].circular),
+        constants={name: site.value for name, site in sites.items() if site.value is not None and name in layout.forms},
         simulate=partial(model.simulate, [site.name for site in hyper if site.kind != "deterministic"]),
         check_table=getattr(getattr(function, "func", function), "check_table", Population.check_table),
-        check_independence=partial(as_written.check_independence, plain),
+        check_independence=partial(check_independence, dict(zip(carriers, own_terms, strict=True))),
     )
 
 
@@ -108,14 +113,15 @@ def _trace_sites(model: Alignment, hyper: dict[str, Node]) -> tuple[dict[str, No
     def run(columns: Arrays, rows: Arrays, covariates: Arrays, hyper: Arrays) -> tuple[Arrays, Arrays]:
         values = hyper | {name: model.as_site(name, x) for name, x in columns.items()}
         traced, terms = run_model(model.call, values, covariates), {}
+        values = site_values(traced)
         for name, site in model.sites.items():
             # A parameter's own term is taken at one event's row, which stays a float so that a fraction shows.
-            value = model.as_site(name, rows[name], float) if name in rows else traced[name]["value"]
+            value = model.as_site(name, rows[name], float) if name in rows else values[name]
             if site.kind == "latent":
                 terms[name] = site_term(traced[name], value)
             elif site.kind in ("observed", "factor"):
                 terms[name] = jnp.asarray(traced[name]["fn"].log_prob(value)), jnp.asarray(True)
-        return {name: jnp.asarray(traced[name]["value"]) for name in model.sites}, terms
+        return {name: jnp.asarray(values[name]) for name in model.sites}, terms
 
     columns, rows = ({name: read(name) for name in measured} for read in (model.input, model.layout.column))
     return trace(run, columns, rows, model.covariates, hyper)

@@ -1,25 +1,20 @@
 """A NumPyro model's density for the plain path: run the model, and add up its event sites' ``log_prob``."""
 
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from numpyro import handlers
+from numpyro.infer.util import compute_log_probs
 
-from ..catalog.catalog import Catalog
-from ..catalog.tables import Table
 from ..compiler.graph import Node, evaluate
 from ..compiler.stages import Arrays
-from ..errors import InputError
-from ..kernel.agreement import rounding
-from ..kernel.plain import Plain
+from ..compiler.tracing import TRACING
 from .alignment import Alignment
 from .layout import POSITION
-from .sites import run_model, site_term
-
-_CATALOGS = 4
+from .sites import given, run_model, site_term
 
 
 @dataclass(frozen=True)
@@ -34,51 +29,28 @@ class PlainModel:
 
     def __call__(self, sample: Arrays, event: Arrays, hyper: Arrays) -> Array:
         if not self.model.joint:
-            return total(list(self._terms(sample, event, hyper).values()))
-        return total(list(self._own_terms(sample, event[POSITION], hyper).values()))
+            return total(self._terms(sample, event, hyper))
+        # A joint model is run as if every event had this sample.
+        columns = {name: jnp.broadcast_to(x, (self.model.layout.size, *x.shape)) for name, x in sample.items()}
+        return total(self._terms(columns, {}, hyper))[event[POSITION]]
 
-    def check_independence(self, plain: Plain, catalog: Catalog, hyper: Table) -> None:
-        """Refuse a plate in which an event's term changes with the other events' samples."""
-        rng, tables = np.random.default_rng(0), [event.table() for event in catalog.events.values()]
-        rows = [rng.integers(event.size, size=_CATALOGS) for event in catalog.events.values()]
-        columns = {
-            name: np.stack([table[name][at] for table, at in zip(tables, rows, strict=True)], 1).astype(node.dtype)
-            for name, node in plain.columns.items()
-        }
-
-        def both_ways(columns: Arrays, hyper: Arrays) -> tuple[Arrays, Arrays]:
-            def alone(row: tuple[Arrays, Array]) -> Arrays:
-                sample, _, given = plain.completed(row[0], {}, hyper)
-                return self._own_terms(sample, row[1], given)
-
-            together = jax.vmap(lambda row: plain.completed(row, {}, hyper)[0])(columns)
-            terms = self._terms(together, {}, plain.completed({}, {}, hyper)[2])
-            return terms, jax.lax.map(alone, (columns, jnp.arange(len(catalog))))
-
-        draws = {name: x[-_CATALOGS:] for name, x in hyper.items()}
-        together, alone = jax.jit(partial(jax.lax.map, lambda pair: both_ways(*pair)))((columns, draws))
-        tolerance = rounding(plain.dtype)
-        for name in self.carriers:
-            if not np.allclose(total([together[name]]), total([alone[name]]), tolerance, tolerance, equal_nan=True):
-                raise tied(name)
-
-    def _own_terms(self, sample: Arrays, position: Array, hyper: Arrays) -> Arrays:
-        """One event's terms in a joint model, which is run as if every event had this sample."""
-        size = self.model.layout.size
-        columns = {name: jnp.broadcast_to(x, (size, *x.shape)) for name, x in sample.items()}
-        return jax.tree.map(lambda x: x[position], self._terms(columns, {}, hyper))
-
-    def _terms(self, columns: Arrays, event: Arrays, hyper: Arrays) -> Arrays:
+    def _terms(self, columns: Arrays, event: Arrays, hyper: Arrays) -> list[tuple[Array, Array]]:
         model = self.model
         values = hyper | {name: model.as_site(name, columns[name]) for name, x in self.carriers.items() if name == x}
         values |= evaluate(self.latents, sample=columns, catalog=columns, event=event, hyper=hyper)
-        traced, terms = run_model(model.call, values, event), {}
+        # NumPyro's own account of these sites, as in its log_density, checks how the compiled terms were put together.
+        own_sites = handlers.block(
+            given(model.call, values), hide_fn=lambda x: x.get("name") not in self.carriers.values()
+        )
+        with TRACING, handlers.block():
+            log_probs, traced = compute_log_probs(own_sites, (), event, {}, sum_log_prob=False)
+        terms = []
         for name, site in self.carriers.items():
             measured = model.as_site(name, columns[name], float)
-            log_prob, inside = site_term(traced[site], measured if site == name else values[site])
+            log_prob, inside = site_term(traced[site], measured if site == name else values[site], log_probs[site])
             if site != name:
                 log_prob -= self._log_slope(name, measured, values, event).reshape(*log_prob.shape, -1).sum(-1)
-            terms[name] = model.by_event(name, log_prob, inside)
+            terms.append(model.by_event(name, log_prob, inside))
         return terms
 
     def _log_slope(self, name: str, measured: Array, values: Arrays, event: Arrays) -> Array:
@@ -98,11 +70,3 @@ def total(terms: list[tuple[Array, Array]]) -> Array:
     log_probs, insides = zip(*terms, strict=True)
     # One mask for all, because a value outside its support can make the next site's distribution NaN.
     return jnp.where(reduce(jnp.logical_and, insides), reduce(jnp.add, log_probs), -jnp.inf)
-
-
-def tied(name: str) -> InputError:
-    """The refusal of a site in which the events depend on each other."""
-    return InputError(
-        f"Site {name!r} cannot be split by event: its distribution ties events together. Events must be independent "
-        "given the hyperparameters."
-    )

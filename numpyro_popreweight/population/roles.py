@@ -3,12 +3,13 @@
 from collections.abc import Collection
 
 from ..catalog.events import Form
-from ..compiler.graph import Node, placeholders
+from ..compiler.graph import Node, ancestry, placeholders
 from ..errors import InputError, case_hint, listing
 from .layout import Layout
 from .sites import Site
 
 SiteTerms = dict[str, tuple[Node, Node]]
+SHARED = "A parameter that all events share cannot be reweighted, because their samples of it never coincide."
 
 
 def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str] | None) -> list[str]:
@@ -30,22 +31,80 @@ def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str
     return [name for name in names if _reparametrises(name) not in computed]
 
 
-def check_clashes(names: Collection[str], terms: SiteTerms, sites: dict[str, Site], posterior: dict[str, Form]) -> None:
-    """Refuse a one-event model's site that is named like a column but was fitted as a hyperparameter."""
+def check_one_event(
+    names: Collection[str],
+    nodes: dict[str, Node],
+    terms: SiteTerms,
+    sites: dict[str, Site],
+    posterior: dict[str, Form],
+    layout: Layout,
+    asked: bool,
+) -> None:
+    """Refuse a model that looks like one event's, but in which a site named like a column belongs to all events."""
     parents = {
         parent for name in names if name in terms for parent in placeholders(terms[name], "sample") if parent != name
     }
-    if clashes := [name for name in names if name in parents and _is_stored(sites[name], posterior)]:
+    stored = [] if asked else [name for name in names if _is_stored(sites[name], posterior)]
+    if clashes := [name for name in stored if name in parents]:
         raise InputError(
-            f"Site {listing(clashes)} is both a column of the catalog and a variable of the posterior. Say which sites "
-            f"are the event's, as in parameters={[name for name in names if name not in clashes]}."
+            f"Site {listing(clashes)} is both a column of the catalog and a variable of the posterior. If the column "
+            "is something else of that name, say which sites are the event's, as in "
+            f"parameters={[name for name in names if name not in clashes]}. {SHARED}"
+        )
+    if layout.size == 1:
+        return
+    for name, (log_prob, _) in terms.items():
+        measured = list(placeholders(log_prob, "sample"))
+        if sites[name].kind != "observed" or not measured or "event" in nodes[name].kinds:
+            continue
+        lengths = [
+            length for axis, length in enumerate(sites[name].shape) if axis in sites[name].plates or not posterior
+        ]
+        if layout.size in lengths and not any(layout.size in sites[x].shape for x in measured):
+            raise InputError(
+                f"Site {listing(measured)} is outside the events' plate, so the data of all {layout.size} events, at "
+                f"site {name!r}, share it. {SHARED} If each event has its own, put it in the plate."
+            )
+    if stored:
+        raise InputError(
+            f"The posterior has one {listing(stored)} for all events, but the catalog has a column of it for each. "
+            f"{SHARED} If the posterior's is only a prediction for a new event, drop it from the posterior."
+        )
+
+
+def check_namesakes(
+    sites: dict[str, Site],
+    nodes: dict[str, Node],
+    terms: SiteTerms,
+    carriers: dict[str, str],
+    layout: Layout,
+    joint: bool,
+) -> None:
+    """Refuse a site that is named like a column, if what was measured of it would be lost."""
+    upstream = {
+        node for name, term in terms.items() if sites[name].kind == "latent" for node in _above(name, term, nodes)
+    }
+    for name in [name for name in sites if name in layout.forms and name not in {*carriers, *carriers.values()}]:
+        kind, node = sites[name].kind, nodes[name]
+        if kind == "observed" and not terms[name][0].kinds & {"sample", "catalog"}:
+            raise InputError(
+                f"Site {name!r} is given a value, but the catalog has samples of it. To use them, take away its obs=. "
+                "If the column is something else, rename one of the two."
+            )
+        is_hyperparameter = node.kinds == {"hyper"} and node in upstream
+        if "hyper" not in node.kinds or is_hyperparameter or kind == "constant" or (kind == "latent" and not joint):
+            continue
+        raise InputError(
+            f"The catalog has a column {name!r}, but the model's {name!r} is fixed by the hyperparameters "
+            f"{listing(placeholders(node, 'hyper'))}, and no sample can lie exactly there. If the column is a "
+            f"measurement, give the site a spread: numpyro.sample({name!r}, dist.Normal(value, scatter)). "
+            "If it is something else, rename one of the two."
         )
 
 
 def latent_behind(
     name: str,
     nodes: dict[str, Node],
-    terms: SiteTerms,
     sites: dict[str, Site],
     posterior: dict[str, Form] | None,
     joint: bool,
@@ -61,17 +120,12 @@ def latent_behind(
     ):
         if len(found) == 1:
             return found[0]
-    on_events = {"sample", "catalog"}
-    in_density = placeholders(
-        [term for x, term in terms.items() if sites[x].kind == "latent" and term[0].kinds & on_events], "hyper"
-    )
-    accounted_for = all(site.name in in_density or _is_stored(site, posterior or {}) for site in latents)
-    if nodes[name].kinds & on_events and accounted_for and not (asked or (joint and alike)):
+    if not (asked or latents):
         return None
     raise InputError(
         f"The deterministic site {name!r} is named like a column, but cannot be inverted for one per-event latent. "
-        f"If it is an event parameter, sample it directly: numpyro.sample({name!r}, its_distribution). "
-        "If not, name the event parameters in parameters=[...]."
+        f"If it is an event parameter, sample it directly, with a spread: numpyro.sample({name!r}, its_distribution). "
+        "If the column is something else, rename one of the two."
     )
 
 
@@ -87,6 +141,11 @@ def check_other_sites(
         site, hyper = sites[name], placeholders(log_prob, "hyper")
         if name in on_events and site.scaled:
             raise InputError(f"Site {name!r} is scaled, so it is not a probability. Remove handlers.scale from it.")
+        if name in carriers and site.has_atoms:
+            raise InputError(
+                f"Site {name!r} mixes a point mass with a density. No sample lies on the point, so it would get no "
+                "weight. Give that component a width that the samples can resolve."
+            )
         if name in carriers:
             continue
         if site.kind == "factor" and name in on_events:
@@ -153,3 +212,8 @@ def _reparametrises(name: str) -> str | None:
     """The site that one of NumPyro's reparametrisers made this one for."""
     stem, _, suffix = name.rpartition("_")
     return stem if suffix in ("decentered", "base") else None
+
+
+def _above(name: str, term: tuple[Node, Node], nodes: dict[str, Node]) -> set[Node]:
+    """What a site's distribution is computed from."""
+    return set(ancestry(term)) - {nodes[name]}

@@ -25,6 +25,7 @@ from ..kernel.workers import cores, in_order
 from ..results.fit_record import log_evidence_variance
 from .core import Population
 from .failures import check_evidence
+from .layout import POSITION
 
 SelectionArgument = Injections | Callable[[Arrays], ArrayLike] | Literal[False] | None
 
@@ -129,13 +130,19 @@ class ByInjections(Selection):
     injections: Injections
 
     def samples(self, population: Population) -> list[tuple[Samples, Table]]:
+        if POSITION in population.varies_by:
+            raise InputError(
+                "The joint model may treat its events differently, so one set of injections cannot give ξ. Write it "
+                "for one event, without the plate and with any covariate as a column, or pass a function as selection=."
+            )
         if population.varies_by:
             raise InputError(
                 f"The population differs between events (by {listing(population.varies_by)}), so one set of "
                 "injections cannot give ξ. Make the covariate a column of both, or pass a function as selection=."
             )
-        samples = population.samples(self.injections.found)
-        return [(samples._replace(log_base=samples.log_base + self.injections.log_fraction), population.covariates({}))]
+        covariates = population.covariates({})
+        samples = population.samples(self.injections.found, covariates)
+        return [(samples._replace(log_base=samples.log_base + self.injections.log_fraction), covariates)]
 
     def in_fit(self, hyper: Arrays, log_evidence: Array, ess: Array) -> Detected:
         return Detected(log_evidence[0], log_evidence_variance(ess[0], self.injections.total))

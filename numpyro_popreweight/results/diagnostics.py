@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..errors import listing, warn
 from ..inference_data import Result, by_event, group, pareto_k
+from .fit_trouble import fit_warnings, repeat_fit_warnings
 from .groups import STATS, figures_of, weights
 
 MIN_ESS = 50
@@ -15,7 +16,9 @@ MAX_PARETO_K = 0.7
 ESS_THAT_OUTWEIGHS_K = 200
 MIN_DRAW_ESS = 5
 """For all but a tenth of the hyper draws."""
+MIN_SHARE_INSIDE, MAX_BEYOND_EDGE = 0.05, 0.1
 _TARGET_ESS = 400
+_FAR_TAIL = 0.002
 
 
 def diagnose(idata: Result) -> pd.DataFrame:
@@ -31,7 +34,8 @@ def diagnose(idata: Result) -> pd.DataFrame:
     DataFrame
         By event:
 
-        - ``num_samples``, ``ess``: the rows, and the Kish effective sample size of their marginal weights
+        - ``num_samples``, ``ess``: the rows, and the effective sample size of their marginal weights
+        - ``redundancy``: the rows that are worth one independent sample. Every ESS here is Kish's, divided by this
         - ``min_ess``, ``low_ess``: the least ESS at one hyper draw, and the ESS that a tenth of the draws fall below
         - ``distinct``: the number of different rows drawn
         - ``pareto_k``: the tail shape of the marginal weights; -inf if they are bounded, NaN if too few
@@ -39,6 +43,13 @@ def diagnose(idata: Result) -> pd.DataFrame:
         - ``shift``, ``shifted``: how far the mean moved, in original standard deviations, and for which parameter
         - ``in_fit``, ``hyper_ess``, ``hyper_pareto_k``: for a new event, how well resampling gave its hyper draws
         - ``ok``, and if not, the ``reason`` and the ``advice``
+
+        Its ``attrs["fit_warnings"]`` lists what is known against the fit.
+
+    Warns
+    -----
+    ReweightingWarning
+        If the fit cannot be trusted.
 
     Examples
     --------
@@ -49,6 +60,14 @@ def diagnose(idata: Result) -> pd.DataFrame:
     >>> pr.diagnose(idata)["ok"].to_dict()
     {'event_0': True, 'event_1': True, 'event_2': True}
     """
+    repeat_fit_warnings(idata)
+    table = event_table(idata)
+    table.attrs["fit_warnings"] = fit_warnings(idata)
+    return table
+
+
+def event_table(idata: Result) -> pd.DataFrame:
+    """The table that `diagnose` gives."""
     figures, stats = figures_of(idata), group(idata, STATS)
     table = _verdicts(idata, always_k=True)
     rows = np.sort(by_event(stats["index"]), axis=1)
@@ -60,16 +79,19 @@ def diagnose(idata: Result) -> pd.DataFrame:
     table["mcse"] = error.max("parameter").values
     table["shift"], table["shifted"] = shift[np.arange(len(shift)), furthest], figures["parameter"].values[furthest]
     order = "num_samples ess min_ess low_ess distinct pareto_k mcse shift shifted in_fit hyper_ess hyper_pareto_k"
-    return table[[*order.split(), "ok", "reason", "advice"]]
+    return table[[*order.split(), "redundancy", "ok", "reason", "advice"]]
 
 
 def warn_if_unreliable(idata: Result) -> None:
-    """Give one warning for all the events that `diagnose` would flag."""
+    """Repeat the fit's warnings, and give one for each kind of event that `diagnose` would flag."""
+    repeat_fit_warnings(idata)
     table = _verdicts(idata, always_k=False)
     flagged = table[~table["ok"]].sort_values("ess")
-    if len(flagged):
-        details = [f"  {name}: {event.reason}. {event.advice}" for name, event in flagged.head(3).iterrows()]
-        headline = f"Too few effective samples for {len(flagged)} of {len(table)} events: {listing(flagged.index, 20)}."
+    kinds = [event.reason in (_out_of_reach(event) or ()) for event in flagged.itertuples()]
+    for out_of_reach, events in flagged.groupby(np.array(kinds, bool)):
+        problem = "The samples miss the population" if out_of_reach else "Too few effective samples"
+        headline = f"{problem} for {len(events)} of {len(table)} events: {listing(events.index, 20)}."
+        details = [f"  {name}: {event.reason}. {event.advice}" for name, event in events.head(3).iterrows()]
         warn("\n".join([headline, *details, "diagnose(idata) has the figures and advice for each."]))
 
 
@@ -83,7 +105,10 @@ def resampling_concern(ess: float, k: float, count: int) -> str:
 def _verdicts(idata: Result, always_k: bool) -> pd.DataFrame:
     figures, draw_ess = figures_of(idata), by_event(group(idata, STATS)["ess"])
     names = ["num_samples", "marginal_ess", "in_fit", "enumerated", "hyper_ess", "hyper_pareto_k"]
+    names += ["redundancy", "share_inside", "tail_probability"]
     table = figures[names].to_dataframe().rename(columns={"marginal_ess": "ess"}).astype({"in_fit": bool})
+    beyond, draw_ess = figures["beyond_edge"].values, draw_ess / table[["redundancy"]].values
+    table["beyond_edge"], table["edge"] = beyond.max(1), figures["parameter"].values[beyond.argmax(1)]
     table["min_ess"], table["low_ess"] = draw_ess.min(1), np.quantile(draw_ess, 0.1, axis=1, method="lower")
     table["pareto_k"] = [
         pareto_k(marginal) if always_k or ess < ESS_THAT_OUTWEIGHS_K else np.nan
@@ -109,7 +134,15 @@ def _judge(event: Any, count: int) -> tuple[str, str]:
         return f"as a new event, {concern}", "Refit with this event included."
     if event.enumerated:
         return "", ""
+    if out_of_reach := _out_of_reach(event):
+        return out_of_reach
     rerun = "measure the event again under a prior closer to the population"
+    if not event.ess >= MIN_ESS and event.redundancy >= 2:
+        return (
+            f"its rows are autocorrelated or repeated, so that {event.redundancy:,.0f} are worth one, and its ESS is "
+            f"{np.floor(event.ess):.0f} (limit {MIN_ESS})",
+            f"Run its sampler about {_TARGET_ESS / event.ess:,.0f} times as long: copies of rows add nothing.",
+        )
     if not event.ess >= MIN_ESS:
         return (
             f"its ESS is {np.floor(event.ess):.0f} (limit {MIN_ESS})",
@@ -122,3 +155,20 @@ def _judge(event: Any, count: int) -> tuple[str, str]:
         reason = f"its weights have a heavy tail, with Pareto k {event.pareto_k:.2f} (limit {MAX_PARETO_K})"
         return reason, f"{more_samples(10 * _TARGET_ESS / event.ess)}, or better, {rerun}."
     return "", ""
+
+
+def _out_of_reach(event: Any) -> tuple[str, str] | None:
+    """What more samples would not mend."""
+    if event.beyond_edge > MAX_BEYOND_EDGE:
+        return (
+            f"its samples of {event.edge!r} pile against a bound of the default prior, which the population crosses",
+            "Measure the event again under a wider prior or, if the bound is real, give the population the same one.",
+        )
+    excluded = max(event.share_inside, event.tail_probability) < MIN_SHARE_INSIDE
+    if excluded or (event.tail_probability < _FAR_TAIL and not event.ess >= MIN_ESS):
+        share = event.share_inside if excluded else event.tail_probability
+        return (
+            f"it lies almost wholly outside the population, which only {share:.1%} of its samples reach",
+            "Check the units and the population's bounds, and whether the event is an outlier that the model lacks.",
+        )
+    return None

@@ -94,7 +94,8 @@ class Marginal:
         """Silverman's rule, on the width of the narrowest peak that holds 30%: the sd would merge separate modes."""
         quantiles = self.quantile(np.linspace(0, 1, 21))
         peak_sd = (quantiles[6:] - quantiles[:-6]).min() / 0.77
-        return 1.06 * min(self.sd, peak_sd or self.sd) * self._squares.sum() ** 0.2 * (np.ptp(self._span) > 0)
+        # Stray samples can make the sd far wider than the span, and the kernel with it.
+        return min(1.06 * min(self.sd, peak_sd or self.sd) * self._squares.sum() ** 0.2, np.ptp(self._span))
 
     @cached_property
     def _span(self) -> np.ndarray:

@@ -48,13 +48,24 @@ class Record(NamedTuple):
             labels = list(names)
         return cls(dict(zip(labels, by_event(found), strict=True)), {}, None)
 
-    def check(self, names: list[str], new: set[str], stats: dict[str, np.ndarray], original_ess: np.ndarray) -> None:
+    def check(
+        self,
+        names: list[str],
+        new: set[str],
+        stats: dict[str, np.ndarray],
+        original_ess: np.ndarray,
+        redundancy: np.ndarray,
+    ) -> None:
         """Refuse results, by event and flat draw, that cannot have come from the fitted model, prior and events."""
         absent, wrong = sorted(self.log_evidence.keys() - set(names)), []
         for position, name in enumerate(names):
             log_evidence, ess, draws = (stats[key][position] for key in ("log_evidence", "ess", "hyper_draw"))
             if name not in new:
-                if self._disagrees(name, log_evidence, log_evidence_variance(ess.clip(1), original_ess[position])):
+                if self._disagrees(
+                    name,
+                    log_evidence,
+                    log_evidence_variance(ess.clip(1) / redundancy[position], original_ess[position]),
+                ):
                     wrong.append(name)
             elif twin := self._twin_of(log_evidence[:_DRAWS_TO_MATCH], draws[:_DRAWS_TO_MATCH], absent):
                 raise InputError(

@@ -13,6 +13,13 @@ from ..inference_data import SAMPLE_DIMS, Result, dataset_of, group
 from ..numerics.streams import RngKey, seed_of, stream
 
 DRAWS, STATS, FIGURES = "posterior_reweighted", "sample_stats_posterior_reweighted", "reweighting"
+# What format 1 lacks: a variable with the same dimensions, and the value that flags nothing.
+_NEW = {
+    "redundancy": ("marginal_ess", 1.0),
+    "share_inside": ("marginal_ess", 1.0),
+    "tail_probability": ("marginal_ess", 0.5),
+    "beyond_edge": ("mean", 0.0),
+}
 _DIMS = (*SAMPLE_DIMS, "event", "sample")
 
 
@@ -28,7 +35,9 @@ def figures_of(idata: Result) -> xr.Dataset:
             "The result was cut to some chains or draws, but its marginal weights are averages over all of them. "
             "Pass the cut result to reweight again."
         )
-    return figures
+    return figures.assign(
+        {name: xr.full_like(figures[like], x) for name, (like, x) in _NEW.items() if name not in figures}
+    )
 
 
 def weights(idata: Result) -> dict[str, np.ndarray]:

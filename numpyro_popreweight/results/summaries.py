@@ -86,6 +86,7 @@ def summary(
         for name, x in zip(from_draws, row, strict=True)
     }
     worst_draws, worst_samples = from_draws.max(axis=1).to_dict(), from_samples.max(axis=1).to_dict()
+    inflation = np.sqrt(figures["redundancy"].to_pandas()).to_dict()
     levels, rows = np.array([0.5, (1 - prob) / 2, (1 + prob) / 2]), {}
     for quantity in quantities(idata, catalog, var_names):
         key, marginal = (quantity.event, quantity.name), quantity.marginal()
@@ -96,14 +97,17 @@ def summary(
         region = marginal.hdi(prob)
         ends = region.ravel()[[0, -1]]
         errors = [marginal.mean_error, marginal.sd_error(), median_error, marginal.mode_error(), *eti_errors]
-        # The weights show the samples' error and the draws show their own. The other part is added here.
-        other = (
-            worst_samples[quantity.event] if quantity.before is None else relative.get(key, worst_draws[quantity.event])
-        )
+        errors = np.array([*errors, *marginal.hdi_error(ends)])
+        # Those take the rows as independent. The error of the hyper draws is added, and for draws that of the samples.
+        other = relative.get(key, worst_draws[quantity.event])
+        if quantity.before is None:
+            other = np.hypot(other, worst_samples[quantity.event])
+        else:
+            errors *= inflation[quantity.event]
         original = (np.nan, np.nan) if quantity.before is None else moments(quantity.values, quantity.before)[:2]
         rows[key] = [
             *(marginal.mean, marginal.sd, median, marginal.mode(), *eti, *ends, len(region)),
-            *np.hypot([*errors, *marginal.hdi_error(ends)], other * marginal.sd),
+            *np.hypot(errors, other * marginal.sd),
             *original,
         ]
     index = pd.MultiIndex.from_tuples(rows, names=["event", "parameter"])

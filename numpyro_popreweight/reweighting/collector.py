@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import psutil
 import xarray as xr
 
 from ..catalog.catalog import Catalog
@@ -11,6 +10,7 @@ from ..catalog.events import Form
 from ..catalog.tables import Table
 from ..errors import InputError
 from ..inference_data import SAMPLE_DIMS, Groups, dataset_of
+from ..numerics.memory import available_bytes
 from ..results.groups import DRAWS, FIGURES, STATS, allocate, put, storable, stored_name
 from .per_event import Reweighted
 
@@ -82,7 +82,7 @@ def _blanked(array: np.ndarray, empty: np.ndarray) -> np.ndarray:
 
 
 def _refuse_if_too_large(events: int, count: int, bytes_per_draw: int, rows: int) -> None:
-    needed, available = events * count * bytes_per_draw + 8 * rows, psutil.virtual_memory().available
+    needed, available = events * count * bytes_per_draw + 8 * rows, available_bytes()
     if needed > available:
         raise InputError(
             f"The result would take {needed / 1e9:,.1f} GB ({events:,} events × {count:,} draws × {bytes_per_draw:,} "

@@ -1,12 +1,13 @@
 """Reweighting one event: the unit of work that a thread or a remote worker takes."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..catalog.events import Event, Samples
+from ..catalog.events import Event
 from ..catalog.tables import Table
 from ..errors import about
 from ..inference_data import pareto_k
@@ -16,6 +17,7 @@ from ..numerics.streams import stream
 from ..numerics.weighted import kish, moments, normalised, systematic
 from ..population.failures import check_evidence
 from ..population.model import Ready
+from .reach import beyond_edges, tail_probability
 
 
 class Task(NamedTuple):
@@ -52,10 +54,8 @@ class Reweighter:
 
     def __call__(self, task: Task, map_calls: Callable[..., Iterable[Any]] = map) -> Reweighted:
         event = task.event
-        samples, covariates = (
-            self.population.samples(event),
-            self.population.covariates(event.covariates, task.position),
-        )
+        covariates = self.population.covariates(event.covariates, task.position)
+        samples = self.population.samples(event, covariates)
         rng = stream(self.seed, "reweight", event.name)
         uniforms, hyper_draw = rng.random(self.count), np.arange(self.count)
         figures: dict[str, Any] = {"hyper_ess": self.count, "hyper_pareto_k": np.nan}
@@ -76,20 +76,29 @@ class Reweighter:
         stats["ess"] = np.where(filled, weighed.ess, 0)
         draws = {name: samples.table[name][row] for name in self.columns if name in event.forms}
         weights = weighed.marginal.sum(0) / (weighed.marginal.sum() or np.nan)
+        parameters, enumerated = self.population.parameters, self.population.is_enumerated(event)
+        matrix, redundancy = samples.matrix(parameters), 1.0 if enumerated else samples.redundancy(parameters)
+        by_parameter = self._moments(matrix, samples.own_weights, weights, weighed, redundancy)
+        beyond = beyond_edges(self.population, self.sweeper, samples, covariates, weights)
+        numbers = [(name, element) for name in parameters for element in range(math.prod(event.forms[name].shape))]
+        by_parameter["beyond_edge"] = np.array([beyond.get(number, 0.0) for number in numbers])
         figures |= {
             "num_samples": event.size,
-            "marginal_ess": kish(weights),
-            "original_ess": kish(samples.own_weights),
+            "redundancy": redundancy,
+            "marginal_ess": kish(weights) / redundancy,
+            "original_ess": kish(samples.own_weights) / redundancy,
+            "share_inside": samples.own_weights @ (weights > 0),
+            "tail_probability": tail_probability(samples, matrix, by_parameter["mean"]),
             "in_fit": np.int8(task.in_fit),
-            "enumerated": np.int8(self.population.is_enumerated(event)),
+            "enumerated": np.int8(enumerated),
         }
-        return Reweighted(draws, stats, weights, figures, self._moments(samples, weights, weighed))
+        return Reweighted(draws, stats, weights, figures, by_parameter)
 
-    def _moments(self, samples: Samples, weights: np.ndarray, weighed: Weighed) -> dict[str, np.ndarray]:
+    def _moments(
+        self, x: np.ndarray, own_weights: np.ndarray, weights: np.ndarray, weighed: Weighed, redundancy: float
+    ) -> dict[str, np.ndarray]:
         """Each parameter's mean and spread, before and after, and the two parts of the mean's error."""
-        columns = [samples.table[name].reshape(len(weights), -1).T for name in self.population.parameters]
-        x = np.where(samples.own_weights > 0, np.vstack(columns, dtype=float), 0)
-        before, after = moments(x, samples.own_weights), moments(x, weights)
+        before, after = moments(x, own_weights), moments(x, weights)
         batches = weighed.marginal[weighed.marginal.any(1)]
         if len(batches) > 1:
             shares = batches.sum(1)
@@ -101,6 +110,6 @@ class Reweighter:
             "sd": after.sd,
             "original_mean": before.mean,
             "original_sd": before.sd,
-            "sample_mcse": after.mean_error,
+            "sample_mcse": after.mean_error * np.sqrt(redundancy),
             "draw_mcse": draw_mcse,
         }

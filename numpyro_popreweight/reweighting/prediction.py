@@ -9,11 +9,11 @@ from ..catalog.catalog import Catalog, check_catalog
 from ..catalog.tables import Table
 from ..compiler.tracing import precision
 from ..errors import InputError
-from ..inference_data import Fit, Result, dataset_of, flat_draws, group, groups_of, posterior_of
+from ..inference_data import Fit, Result, dataset_of, flat_draws, group, posterior_of
 from ..numerics.streams import RngKey, seed_of, stream
 from ..population.model import Model, ModelFunction
 from ..population.selection import Selection, SelectionArgument, needs_injections
-from ..results.fit_record import Record
+from ..results.fit_trouble import sign_of_selection
 from ..results.groups import DRAWS, FIGURES
 from ..results.predictive_check import PredictiveCheck
 
@@ -40,7 +40,8 @@ def predictive_check(
         A result of `reweight`. New events are left out, because they have other hyper draws.
     selection
         `Injections`, from which the predicted events are drawn. Without them a NumPyro model is sampled, and every
-        event is taken to be detected. A `Density` cannot be sampled, so it always needs them.
+        event is taken to be detected. A `Density` cannot be sampled, so it always needs them. If the fit
+        evidently had a selection, leaving them out is refused, unless you pass False.
     model, catalog, rng_key, model_args, model_kwargs, parameters
         As in `reweight`.
     num_draws
@@ -60,12 +61,15 @@ def predictive_check(
     >>> pr.predictive_check(idata, problem.model, catalog, num_draws=50).predicted["theta"].shape
     (50, 3)
     """
-    record = Record.of_fit(groups_of(idata), posterior_of(idata))
-    if selection is None and record is not None and np.any(record.log_selection):
-        raise needs_injections()
+    if selection is None and (sign := sign_of_selection(idata)):
+        raise InputError(f"{sign} {needs_injections()} If every event is detected, pass selection=False.")
     figures = group(idata, FIGURES)
     if figures["event"].values.tolist() != catalog.names:
         raise InputError("The catalog's events are not those of the result. Pass the catalog that reweight was given.")
+    if not figures["in_fit"].any():
+        raise InputError(
+            "All the events are new, so none shares its hyper draws with a prediction. Include fitted ones."
+        )
     draws, predicted = predict(
         idata,
         Model(model, model_args, model_kwargs, parameters),

@@ -98,7 +98,7 @@ def reweight(
     Warns
     -----
     ReweightingWarning
-        If some events have too few effective samples. `diagnose` has the figures.
+        If some events cannot be trusted, for which `diagnose` has the figures, or if the fit cannot.
 
     Examples
     --------
@@ -120,14 +120,14 @@ def reweight(
     count, hyper = posterior.sizes["chain"] * posterior.sizes["draw"], flat_draws(posterior)
 
     calls = calls_per_event([event.size for event in catalog.events.values()], count, executor)
-    ready = given.for_sweep(catalog, hyper, count, dtype, calls)
+    record = Record.of_fit(groups, posterior)
+    ready = given.for_sweep(catalog, hyper, count, dtype, calls, follows_fit=record is not None)
     population = ready.value.population
     _check_posterior(population, posterior, hyper, catalog)
     stored = _stored_columns(population, catalog, columns)
     derived_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in population.derived.values())
     collector = Collector(catalog, stored, count, derived_bytes // (len(catalog) if population.joint else 1))
 
-    record = Record.of_fit(groups, posterior)
     new = events_outside(catalog.names, record, None if new_events is None else as_names(new_events))
     log_selection = None
     if new:
@@ -142,7 +142,9 @@ def reweight(
     for position, result in enumerate(reweight_each(prepare, tasks, count, executor, progress)):
         collector.add(position, result)
     if record is not None:
-        record.check(catalog.names, new, collector.stats, collector.figure("original_ess"))
+        record.check(
+            catalog.names, new, collector.stats, collector.figure("original_ess"), collector.figure("redundancy")
+        )
     for name in set(population.parameters) & hyper.keys() if POSITION in population.varies_by and not new else ():
         drawn, ess = collector.draws[name].swapaxes(0, 1), collector.figure("marginal_ess")
         check_against_joint_fit(hyper[name], drawn, ess, np.array(catalog.names), name)
@@ -157,6 +159,7 @@ def reweight(
         "prior": catalog.priors,
         "dtype": dtype,
         "num_draws": count,
+        "had_selection": int(bool(selection)),
         "derived": "\n".join(population.derived),
     }
     result = container(groups | collector.groups(posterior, catalog_wide, labels, attrs), like=idata)

@@ -78,8 +78,12 @@ def expect_discrete(t, i):
     return np.log(np.where(t["k"], 1 - F, F)) + st.norm(np.where(t["k"], -MU, MU), TAU).logpdf(t["theta"])
 
 
+def uniforms():
+    return dist.MixtureGeneral(fraction(), [dist.Uniform(0, 1), dist.Uniform(0, 3)])
+
+
 def mixture_without_support():
-    sample("theta", dist.MixtureGeneral(fraction(), [dist.Uniform(0, 1), dist.Uniform(0, 3)]))
+    sample("theta", uniforms())
 
 
 def same_family():
@@ -175,6 +179,11 @@ CASES = {
         CATALOG,
         lambda t, i: np.log(F * (t["theta"] < 1) + (1 - F) / 3),
     ),
+    "transformed mixture": (
+        lambda: sample("theta", dist.TransformedDistribution(uniforms(), dist.transforms.ExpTransform())),
+        CATALOG,
+        lambda t, i: np.where(t["theta"] > 1, np.log((F * (t["theta"] < np.e) + (1 - F) / 3) / t["theta"]), -np.inf),
+    ),
     "same family": (same_family, CATALOG, expect_same_family),
     "same family, joint": (in_plate(same_family), CATALOG, expect_same_family),
     "covariate": (regression, WITH_X, expect_regression),
@@ -244,16 +253,16 @@ def test_derived_sites_are_recomputed_at_each_pair(wrap):
     def model(x):
         mu, tau = hyper()
         theta = sample("theta", dist.Normal(deterministic("centre", 2 * mu), tau))
-        deterministic("q", theta * x / tau)  # It takes the place of the column.
+        deterministic("r", theta * x / tau)
         deterministic("above", theta > mu)
 
     stale = {"centre": np.zeros(16), "above": np.zeros((16, 3))}
     idata = pr.reweight(HYPER | stale, wrap(model), WITH_X, new_events=["B"], selection=False)
     used, draws = group(idata, "sample_stats_posterior_reweighted")["hyper_draw"].values[0], group(idata).sel(chain=0)
     assert_weights(idata, "A", st.norm(2 * MU, TAU).logpdf(EVENTS["A"]["theta"]))
-    np.testing.assert_allclose(draws["q"], draws["theta"] * X / HYPER["tau"][used])
+    np.testing.assert_allclose(draws["r"], draws["theta"] * X / HYPER["tau"][used])
     np.testing.assert_array_equal(draws["above"], draws["theta"] > HYPER["mu"][used])
-    assert pr.summary(idata, WITH_X).loc[("A", "q"), "mean"] == pytest.approx(draws["q"][:, 0].mean())
+    assert pr.summary(idata, WITH_X).loc[("A", "r"), "mean"] == pytest.approx(draws["r"][:, 0].mean())
 
 
 def test_a_joint_models_statistic_of_all_events():
@@ -299,11 +308,6 @@ def plated(site, size=3, **options):
     return model
 
 
-def wrapped_mixture():
-    mixture = dist.MixtureGeneral(fraction(), [dist.Uniform(0, 1), dist.Uniform(0, 3)])
-    sample("theta", dist.TransformedDistribution(mixture, dist.transforms.ExpTransform()))
-
-
 REFUSALS = {
     "factor": (then(lambda theta, mu: numpyro.factor("extra", -theta)), "factor 'extra'.*Density"),
     "data on hyper": (
@@ -338,7 +342,6 @@ REFUSALS = {
         "'theta'.*'eta'.*inverted",
     ),
     "scalar for vector": (lambda: sample("v", dist.Normal(*hyper())), r"'v' has shape \(\).*to_event"),
-    "wrapped mixture": (wrapped_mixture, "'theta'.*support="),
     "no parameter": (hyper, "No latent site.*Density"),
     "bare density": (lambda event, hyper: 0.0, r"Density\("),
     "not JAX": (density(lambda e, mu, tau: special.erf(e["theta"])), "jax.numpy"),

@@ -167,8 +167,8 @@ def test_float32_is_close_and_jax_is_left_as_it_was(catalog, result):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_the_users_float32_fits_work_before_and_after(wrap, catalog):
-    slopes = np.array([1 + 1e-9, 1 / 3])
-    location = wrap(lambda mu: (jnp.asarray(slopes) * mu + slopes).sum())
+    slopes, order = np.array([1 + 1e-9, 1 / 3]), np.array([1, 0])
+    location = wrap(lambda mu: (jnp.asarray(slopes) * mu + slopes)[order].sum())
 
     def model():
         numpyro.sample("theta", dist.Normal(location(numpyro.sample("mu", dist.Normal())), 2))
@@ -183,6 +183,8 @@ def test_the_users_float32_fits_work_before_and_after(wrap, catalog):
     assert_weights(
         idata, "A", scipy.stats.norm(slopes.sum() * (mu[:, None] + 1), 2).logpdf(catalog["A"]["theta"]), 1e-11
     )
+    np.testing.assert_array_equal(run().get_samples()["mu"], first.get_samples()["mu"])
+    pr.fit(model, catalog, num_warmup=100, num_samples=500, num_chains=1)
     np.testing.assert_array_equal(run().get_samples()["mu"], first.get_samples()["mu"])
 
 
