@@ -57,7 +57,7 @@ def _repetition(columns: np.ndarray, weights: np.ndarray) -> float:
     fractional = (columns % 1).any(0)
     key = np.cos(np.arange(len(columns))) @ (columns[:, fractional] / columns.std(1, keepdims=True))
     merged = np.bincount(np.unique(key, return_inverse=True)[1], weights[fractional])
-    return float((merged @ merged + (weights[~fractional] ** 2).sum()) / (weights @ weights))
+    return 1 + round(float((merged @ merged - weights[fractional] @ weights[fractional]) / (weights @ weights)), 9)
 
 
 def _is_discrete_or_rounded(column: np.ndarray) -> bool:

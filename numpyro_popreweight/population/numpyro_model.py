@@ -79,7 +79,7 @@ def read_model(
         graph=log_density,
         plain=plain,
         varies_by=tuple(plain.covariates if log_density is None else placeholders(log_density, "event")),
-        hyperprior=without_sites(partial(model.call, **first_event), on_events),
+        hyperprior=without_sites(partial(model.call, **first_event), on_events | plates),
         for_fit=posterior is None,
         derived={name: node if name in wide else _events_first(model, node) for name, node in derived.items()},
         joint=model.joint,

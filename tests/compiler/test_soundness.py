@@ -165,3 +165,34 @@ def test_marginalize_can_be_differentiated_in_forward_mode():
     x, at = np.random.default_rng(0).normal(2, 1, 500), 0.1
     got = float(jax.jacfwd(log_likelihood(population, x))(at))
     assert got == pytest.approx(np.average(x - at, weights=stats.norm.pdf(x, at)), abs=1e-6)
+
+
+@pytest.mark.filterwarnings("error::numpyro_popreweight.ReweightingWarning")
+def test_a_custom_derivative_is_kept_in_a_plate():
+    def joint():
+        a = flat_hyperprior()
+        with numpyro.plate("events", 2):
+            x = numpyro.sample("x", dist.Normal())
+            numpyro.sample("y", dist.Normal(log_ndtr(a * x)))
+
+    x, y = np.random.default_rng(0).normal(1, 0.5, (2, 2, 300))
+    marginal = pr.marginalize(joint, pr.Catalog([{"x": x[i], "y": y[i]} for i in (0, 1)], prior=pr.FLAT))
+
+    def exact(a):
+        return special.logsumexp(stats.norm.logpdf(x) + stats.norm.logpdf(y, special.log_ndtr(a * x)), axis=1).sum()
+
+    def at(a):
+        return log_density(marginal, (), {}, {"a": a})[0]
+
+    assert float(jax.grad(at)(0.0)) == pytest.approx((exact(1e-6) - exact(-1e-6)) / 2e-6, abs=1e-6)
+    assert float(jax.hessian(at)(0.5)) == pytest.approx((exact(0.501) - 2 * exact(0.5) + exact(0.499)) / 1e-6, abs=1e-4)
+
+
+def test_a_guarded_square_root_in_a_mixture_has_its_gradient():
+    def mixture(x, a):
+        return jnp.log(jnp.where(x > a, jnp.sqrt(x - a), 0) + jnp.sqrt(jnp.maximum(a - 1 - x, 0)) + 0.1)
+
+    x = np.random.default_rng(0).uniform(0, 4, 100)
+    above, below = (special.logsumexp(mixture(x, a)) for a in (2.1 + 1e-6, 2.1 - 1e-6))
+    at = log_likelihood(as_density(mixture), x)
+    assert float(jax.grad(at)(2.1)) == pytest.approx((above - below) / 2e-6, abs=1e-6)

@@ -19,6 +19,7 @@ import numpyro_popreweight as pr
 
 SHORT_FIT = {"num_chains": 1, "num_warmup": 200, "num_samples": 400, "progress": False}
 PRIOR_WIDTH = 100.0
+GRID = np.linspace(-5, 5, 11)
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_popreweight.ReweightingWarning")
 
@@ -358,3 +359,85 @@ def test_a_density_may_close_over_a_random_key():
     x, rate = np.random.default_rng(0).uniform(0, 1, 2000), np.linspace(0.5, 3, 8)
     result = pr.reweight({"rate": rate}, pr.Density(log_density), one_event(x=x))
     assert_weights(result, -rate[:, None] * x)
+
+
+# More of the same kinds
+
+
+def test_a_deterministic_site_may_repeat_a_column_but_not_contradict_it(rng):
+    def population():
+        numpyro.deterministic("double", 2 * numpyro.sample("theta", dist.Normal(numpyro.sample("mu", dist.Normal()))))
+
+    theta, mu = rng.normal(size=500), np.linspace(0, 0.5, 8)
+    result = pr.reweight({"mu": mu}, population, one_event(theta=theta, double=(2 * theta).astype(np.float32)))
+    assert_weights(result, stats.norm.logpdf(theta, mu[:, None]))
+    with pytest.raises(pr.InputError, match="'double' does not give the values"):
+        pr.reweight({"mu": mu}, population, one_event(theta=theta, double=rng.normal(2 * theta)))
+
+
+@pytest.mark.parametrize(
+    "site",
+    [
+        lambda mu: numpyro.deterministic("spin", 0.0),
+        lambda mu: numpyro.deterministic("spin", 2 * mu),
+        lambda mu: numpyro.sample("spin", dist.Normal(), obs=0.0),
+    ],
+    ids=["constant", "shared", "conditioned"],
+)
+@pytest.mark.parametrize("parameters", [None, ["theta"]])
+def test_a_measured_column_is_never_dropped_for_a_fixed_value(site, parameters, rng):
+    def population():
+        mu = numpyro.sample("mu", dist.Normal())
+        numpyro.sample("theta", dist.Normal(mu))
+        site(mu)
+
+    catalog = one_event(theta=rng.normal(size=100), spin=rng.normal(size=100))
+    with pytest.raises(pr.InputError, match="'spin'"):
+        pr.reweight({"mu": np.linspace(0, 1, 8)}, population, catalog, parameters=parameters)
+
+
+@pytest.mark.parametrize("verb", ["reweight", "marginalize"])
+def test_samples_rounded_to_two_decimals_keep_their_weight_at_an_infinite_bound(verb, rng):
+    def population():
+        numpyro.sample("e", dist.Beta(numpyro.sample("a", dist.Uniform(0.1, 4)), 3.0))
+
+    catalog = one_event(e=rng.beta(1, 31, 20_000).round(2))  # No success in 30 trials: one sample in seven is 0.
+    if verb == "reweight":
+        found = pr.reweight({"a": [0.5]}, population, catalog)["sample_stats_posterior_reweighted"]["log_evidence"]
+    else:
+        given = numpyro.handlers.substitute(pr.marginalize(population, catalog), {"a": 0.5})
+        found = numpyro.handlers.trace(given).get_trace()["log_evidence"]["value"]
+    # Without those rows it would be 0.75 lower.
+    assert found.item() == pytest.approx(np.log(31 * stats.betabinom.pmf(0, 30, 0.5, 3)), abs=0.1)
+
+
+def test_a_sample_on_a_bound_where_the_default_prior_is_infinite(rng):
+    def population():
+        numpyro.sample("p", dist.Beta(numpyro.sample("a", dist.Uniform(1, 4)), 2.0))
+
+    p = np.append(rng.beta(0.5, 5.5, 20_000), 0)
+    result = pr.reweight({"a": [2.0]}, population, pr.Catalog({"A": {"p": p}}, prior={"p": dist.Beta(0.5, 0.5)}))
+    assert pr.weights(result)["A"] @ p == pytest.approx(2 / 9, abs=0.01)
+
+
+def test_a_mixture_of_one_family_keeps_each_components_bounds(rng):
+    def population():
+        high = numpyro.sample("a", dist.Uniform(1, 3)) * jnp.array([1, 2])
+        numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(jnp.array([0.3, 0.7])), dist.Exponential(high)))
+
+    x, a = rng.normal(1, 1, 500), np.linspace(1, 2, 8)[:, None]
+    with numpyro.validation_enabled(False), np.errstate(divide="ignore"):
+        expected = np.log(0.3 * stats.expon.pdf(x, 0, 1 / a) + 0.7 * stats.expon.pdf(x, 0, 0.5 / a))
+        assert_weights(pr.reweight({"a": a[:, 0]}, population, one_event(x=x)), expected)
+
+
+def test_a_tie_that_acts_only_in_a_far_tail_is_refused(rng):
+    def joint():
+        mu = numpyro.sample("mu", dist.Normal())
+        with numpyro.plate("events", 4):
+            x = numpyro.sample("x", dist.Normal(mu))
+            numpyro.sample("y", dist.Normal(jnp.where(x[np.array([0, 1, 3, 2])] > 2.6, 3, jnp.interp(x, GRID, GRID))))
+
+    catalog = pr.Catalog([{"x": x, "y": y} for x, y in rng.normal(size=(4, 2, 300))], prior=pr.FLAT)
+    with pytest.raises(pr.InputError, match="'y' cannot be split"):
+        pr.reweight({"mu": np.linspace(0, 1, 8)}, joint, catalog)
