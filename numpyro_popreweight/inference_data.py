@@ -49,7 +49,8 @@ def groups_of(source: Any) -> Groups:
     if isinstance(source, xr.Dataset):
         return {"posterior": source.copy(deep=False)}
     if isinstance(source, Mapping | pd.DataFrame):
-        draws, points = {}, {}
+        draws: dict[str, np.ndarray] = {}
+        points: dict[str, Any] = {}
         for name, values in source.items():
             if _is_tree(values):
                 points |= leaves(str(name), values)

@@ -66,6 +66,10 @@ class Prior(ABC):
         """The same prior, with any function that the user gave passed through ``wrap``."""
         return self
 
+    def _stated_bounds(self, name: str) -> list[float]:
+        """Where it says that a parameter ends."""
+        return []
+
 
 class Flat(Prior):
     """A prior that is constant in whichever parameters the population models."""
@@ -156,6 +160,12 @@ class Factors(Prior):
         twin = copy.copy(self)
         twin._functions = {name: wrap(function) for name, function in self._functions.items()}
         return twin
+
+    def _stated_bounds(self, name: str) -> list[float]:
+        support = getattr(self._factors.get(name), "support", None)
+        if isinstance(self._factors.get(name), Distribution):
+            return [x for end in ("lower_bound", "upper_bound") for x in np.ravel(getattr(support, end, []))]
+        return list(np.ravel(support())) if callable(support) else []
 
 
 def as_prior(prior: Any, log_prior: Any) -> Prior:

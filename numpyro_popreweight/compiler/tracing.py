@@ -4,6 +4,7 @@ import gc
 import math
 import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -135,6 +136,10 @@ def _is_stale(array: Node) -> bool:
 
 
 def _forget() -> None:
+    """JAX remembers an array for as long as anything refers to its copy, as a trace that failed does for ever."""
     with TRACING:
         jax.clear_caches()
-        gc.collect()  # JAX remembers an array for as long as anything refers to its copy.
+        for finalizer in (thing for thing in gc.get_objects() if type(thing) is weakref.finalize):
+            if (held := finalizer.peek()) and isinstance(held[0], jax.core.Tracer):
+                finalizer.detach()
+        gc.collect()

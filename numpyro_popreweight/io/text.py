@@ -22,6 +22,7 @@ _MAYBE_A_VALUE = re.compile(r'"?#\w')  # Such as #N/A, or an event called #1.
 _UNIT = re.compile(r"[\[(].*[\])]|-")
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "-nan", "NULL", "null", "None"]
 _LINES_INSPECTED = 60
+_EXACTLY = {} if tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1) else {"float_precision": "round_trip"}
 Pattern = tuple[bool, ...]
 """Which fields of a line are numbers."""
 
@@ -65,13 +66,13 @@ def read_text(path: Path, label_column: str | None = None) -> Text:
             io.StringIO("\n".join(rows)),
             sep=r"\s+" if separator == " " else separator,
             names=range(len(names)),
-            float_precision="round_trip",
             decimal=_decimal_mark([x for row in rows[:_LINES_INSPECTED] for x in _split(row, separator)]),
             converters=dict.fromkeys(labels, str.strip),
             na_values={i: _MISSING for i in range(len(names)) if i not in labels},
             keep_default_na=False,
             skipinitialspace=True,
             low_memory=False,
+            **_EXACTLY,
         )
     except pd.errors.ParserError as error:
         raise InputError(

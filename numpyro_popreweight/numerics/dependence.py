@@ -1,9 +1,11 @@
 """How far a table's rows are from independent: the autocorrelation of a chain, and rows that repeat."""
 
 import numpy as np
+from scipy.fft import irfft, next_fast_len, rfft
 from scipy.special import chdtri
 
 _FEWEST_BATCHES, _SHORTEST_BATCH = 8, 4
+_SHELLS = 16
 _CHANCE = 1e-5  # That independent rows seem dependent, for each column and length of batch.
 
 
@@ -21,16 +23,38 @@ def redundancy(columns: np.ndarray, weights: np.ndarray, others: list[np.ndarray
 
 
 def autocorrelation_time(columns: np.ndarray, others: list[np.ndarray]) -> float:
-    """The longest of any column, by the means of ever longer batches (Flyvbjerg & Petersen 1989)."""
-    size, longest = columns.shape[1], 1.0
+    """The longest of any column, whether the rows go chain after chain or step after step."""
     scores = (columns - columns.mean(1, keepdims=True)) / columns.std(1, keepdims=True)
-    count = _FEWEST_BATCHES
-    while (length := size // count) >= _SHORTEST_BATCH:
+    longest = _by_batch_means(scores)
+    if walkers := _interleaved_chains(scores):
+        by_step = scores[:, : scores.shape[1] // walkers * walkers].reshape(len(scores), -1, walkers)
+        longest = max(longest, _by_batch_means(by_step.swapaxes(1, 2).reshape(len(scores), -1)))
+    return 1.0 if longest == 1 or _is_sorted(scores, others) else longest
+
+
+def _by_batch_means(scores: np.ndarray) -> float:
+    """From the scatter of the means of ever longer batches (Flyvbjerg & Petersen 1989)."""
+    longest, count = 1.0, _FEWEST_BATCHES
+    while (length := scores.shape[1] // count) >= _SHORTEST_BATCH:
         time = length * _batch_means(scores, count).var(1, ddof=1).max()
-        if time > max(1.5, chdtri(count - 1, _CHANCE / len(columns)) / (count - 1)):
-            longest = max(longest, time)
+        if time > max(1.5, chdtri(count - 1, _CHANCE / len(scores)) / (count - 1)):
+            longest = max(longest, float(time))
         count *= 2
-    return 1.0 if longest == 1 or _is_sorted(scores, others) else float(longest)
+    return longest
+
+
+def _interleaved_chains(scores: np.ndarray) -> int:
+    """How many chains take turns, as an ensemble sampler's do: the lag at which the rows are most alike. Or 0."""
+    size = scores.shape[1]
+    if size < 100:
+        return 0
+    padded = next_fast_len(size, real=True)
+    correlation = irfft((abs(rfft(scores, padded)) ** 2).mean(0), padded)[: size // 4] / size
+    lag = 1 + int(correlation[1:].argmax())
+    if lag == 1 or correlation[lag] < max(0.2, 6 / size**0.5):
+        return 0
+    # A low-discrepancy sequence repeats itself too, but its batches agree better than independent rows do.
+    return lag if 16 * _batch_means(scores, size // 16).var(1).mean() > 0.4 else 0
 
 
 def _is_sorted(scores: np.ndarray, others: list[np.ndarray]) -> bool:
@@ -39,9 +63,10 @@ def _is_sorted(scores: np.ndarray, others: list[np.ndarray]) -> bool:
         steps = np.sign(np.diff(column.astype(float)))
         if abs(steps.sum()) > 0.9 * abs(steps).sum() > 20:
             return True
-    spread = _batch_means((scores**2).sum(0), _FEWEST_BATCHES)
-    steps = np.sign(spread[:, None] - spread)[np.tril_indices(_FEWEST_BATCHES, -1)]
-    return bool(abs(steps.mean()) > 0.85)
+    # In the likelihood's order, each batch is a smaller shell than the one before, or a larger.
+    spread = (_batch_means(scores**2, _SHELLS) - _batch_means(scores, _SHELLS) ** 2).sum(0)
+    steps = np.sign(spread[:, None] - spread)[np.tril_indices(_SHELLS, -1)]
+    return bool(abs(steps.mean()) > 0.6)
 
 
 def _batch_means(values: np.ndarray, count: int) -> np.ndarray:
@@ -61,7 +86,8 @@ def _repetition(columns: np.ndarray, weights: np.ndarray) -> float:
 
 
 def _is_discrete_or_rounded(column: np.ndarray) -> bool:
-    """Whether the values lie on a lattice, so that independent ones are often equal."""
-    gaps = np.diff(np.unique(column))
-    commonest = np.unique(np.log(gaps).round(3), return_counts=True)[1].max()
-    return not (column % 1).any() or commonest >= max(2, len(gaps) / 5)
+    """Whether the values that repeat are evenly spaced, as rounding leaves them even after a change of variable."""
+    values, counts = np.unique(column, return_counts=True)
+    gaps, copies = np.diff(values), counts[1:-1] - 1
+    evenly = abs(gaps[1:] - gaps[:-1]) < 0.1 * (gaps[1:] + gaps[:-1])
+    return bool(not (values % 1).any() or copies @ evenly > 0.4 * copies.sum())

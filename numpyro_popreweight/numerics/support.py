@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from numpyro import distributions as dist
+from numpyro.distributions.transforms import AffineTransform
 
 from ..errors import InputError
-from .snapping import can_snap, snapped
+from .snapping import can_snap, is_circular, snapped
 
 
 def log_density(fn: dist.Distribution, value: Array) -> Array:
@@ -21,7 +22,8 @@ def log_prob(fn: dist.Distribution, value: Array) -> Array:
     """The log density where `inside` holds. Elsewhere it may be finite or NaN."""
     if isinstance(fn, dist.MixtureGeneral):
         shares = jax.nn.log_softmax(fn.mixing_distribution.logits)
-        return log_sum([shares[..., k] + log_density(part, value) for k, part in enumerate(fn.component_distributions)])
+        density = _in_either_turn if any(is_circular(part.support) for part in parts(fn)) else log_density
+        return log_sum([shares[..., k] + density(part, value) for k, part in enumerate(fn.component_distributions)])
     # These two add up several densities, each of which holds in its own support only.
     if isinstance(fn, dist.MixtureSameFamily):
         return _with_part(fn, "_component_distribution", log_density).log_prob(value)
@@ -42,8 +44,13 @@ def inside(fn: dist.Distribution, value: Array) -> Array:
     elif isinstance(fn, dist.MaskedDistribution):
         found = inside(fn.base_dist, value) | ~jnp.asarray(fn._mask, bool)
     elif _has_bases_support(fn):
-        found = inside(fn.base_dist, dist.transforms.ComposeTransform(fn.transforms).inv(value))
-        found = _all_beyond(found, len(shape)) & fn.support(value)
+        found = jnp.asarray(True)
+        for transform in reversed(fn.transforms):
+            # An affine map has no bounds of its own, and NumPyro takes a fitted scale to be positive.
+            if not isinstance(transform, AffineTransform):
+                found &= _all_beyond(jnp.asarray(transform.codomain(snapped(transform.codomain, value))), len(shape))
+            value = transform.inv(value)
+        found &= _all_beyond(inside(fn.base_dist, value), len(shape))
     elif isinstance(fn, dist.MixtureSameFamily) or fn.support is None or _lacks_support(fn):
         found = jnp.asarray(True)
     else:
@@ -54,13 +61,17 @@ def inside(fn: dist.Distribution, value: Array) -> Array:
 def is_as_numpyro_has_it(fn: dist.Distribution) -> bool:
     """Whether `log_prob` must equal ``fn.log_prob`` inside the support."""
     sums = dist.MixtureGeneral | dist.MixtureSameFamily | dist.FoldedDistribution
+    transforms = [x for part in parts(fn) if _has_bases_support(part) for x in part.transforms]
+    if any(isinstance(x, AffineTransform) and x.domain is not dist.constraints.real for x in transforms):
+        return False
     return not any(isinstance(part, sums) or can_snap(part.support) for part in parts(fn))
 
 
 def mixes_atoms_with_a_density(fn: dist.Distribution) -> bool:
-    """Whether some values have a probability, and others a density."""
+    """Whether some values have a probability and others a density, or all of it is at one point."""
     innermost = [part for part in parts(fn) if len(list(parts(part))) == 1]
-    return len({isinstance(part, dist.Delta) or is_discrete(part) for part in innermost}) > 1
+    is_a_point = len(innermost) == 1 and isinstance(innermost[0], dist.Delta) and not hasattr(fn, "mixture_size")
+    return is_a_point or len({isinstance(part, dist.Delta) or is_discrete(part) for part in innermost}) > 1
 
 
 def parts(fn: dist.Distribution) -> Iterator[dist.Distribution]:
@@ -80,6 +91,11 @@ def log_sum(terms: list[Array]) -> Array:
 def is_discrete(fn: dist.Distribution) -> bool:
     """Whether the values are integers. A distribution that declares no support is taken as continuous."""
     return bool(getattr(fn.support, "is_discrete", False))
+
+
+def _in_either_turn(fn: dist.Distribution, angle: Array) -> Array:
+    """For a component such as a uniform background, which covers one turn and perhaps not the samples'."""
+    return log_density(fn, jnp.where(inside(fn, angle), angle, angle - 2 * jnp.pi * jnp.sign(angle)))
 
 
 def _with_part(fn: dist.Distribution, name: str, ours: Callable[..., Array]) -> dist.Distribution:

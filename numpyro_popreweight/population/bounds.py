@@ -13,13 +13,18 @@ from ..compiler.tracing import precision
 from ..kernel.interface import LogDensity, log_density_at
 from ..kernel.rows import for_each_row
 
-# A sample on a bound stands for half the gap to the next value. A power law has its mean there at about this point.
-_INWARD = 0.15
+_NEAR, _NEAREST = 1e-4, 1e-10  # As shares of the way to where values stop rounding to the bound.
+_GOLDEN = (5**0.5 - 1) / 2
 _MOST_FOR_A_VECTOR = 1e-3  # So that it stays close to a constraint, such as the simplex.
 
 
-def moved_inward(table: Table, parameters: Collection[str], bounds: np.ndarray, nearness: float = 1) -> Table:
-    """Those columns that have their least or greatest value on one of these bounds, with such values moved inward."""
+def moved_inward(
+    table: Table, parameters: Collection[str], bounds: np.ndarray, share: float | np.ndarray = 0.5
+) -> Table:
+    """Those columns that have their least or greatest value on one of these bounds, with such values moved inward.
+
+    They go this share of the way, which may differ by row, to the middle of the gap before the next value.
+    """
     moved = {}
     for name in parameters:
         column = table[name]
@@ -35,7 +40,10 @@ def moved_inward(table: Table, parameters: Collection[str], bounds: np.ndarray, 
         for end, neighbour in (values[:2], values[:-3:-1]) if len(values) > 1 else ():
             for bound in bounds[bounds.astype(column.dtype) == end][:1]:
                 most = np.inf if column.ndim == 1 else _MOST_FOR_A_VECTOR
-                moved[name][column == end] = bound + nearness * np.clip(_INWARD * (neighbour - end), -most, most)
+                step = np.clip((neighbour - end) / 2, -most, most)
+                moved[name] = np.where(
+                    column == end, bound + np.reshape(share, (-1, *[1] * (column.ndim - 1))) * step, moved[name]
+                )
     return moved
 
 
@@ -53,7 +61,7 @@ def off_bounds(
     """
     if not (moved := moved_inward(table, parameters, bounds)):
         return table
-    near, nearest = (moved_inward(table, parameters, bounds, nearness) for nearness in (1e-4, 1e-10))
+    near, nearest = (moved_inward(table, parameters, bounds, share) for share in (_NEAR, _NEAREST))
     on_bound = [(abs(x - table[name]) > 0).reshape(len(x), -1).any(1) for name, x in moved.items()]
     rows = np.flatnonzero(np.any(on_bound, axis=0))
     on, at_near, at_nearest, off = (
@@ -63,7 +71,12 @@ def off_bounds(
         power_law = abs(at_nearest - at_near) > 0.01 if vanishing_too else at_nearest - at_near > 0.01
     singular = (~np.isfinite(on) & np.isfinite(off) & power_law).any(1) | (log_prior(table)[rows] == np.inf)
     removable = (np.isnan(on) & np.isfinite(at_nearest)).any(1)  # As 0 × log 0 is.
-    result = dict(table)
+    # The rows are spread as they were before rounding: by the default prior, which is a power law so near the bound.
+    with np.errstate(invalid="ignore"):
+        power = (log_prior(table | nearest) - log_prior(table | near))[rows] / np.log(_NEAREST / _NEAR)
+    shares = np.zeros(len(next(iter(table.values()))))
+    shares[rows] = ((0.5 + _GOLDEN * np.arange(len(rows))) % 1) ** (1 / (1 + np.nan_to_num(power).clip(-0.99, 10)))
+    moved, result = moved_inward(table, parameters, bounds, shares.clip(_NEAREST)), dict(table)
     for name in moved:
         result[name] = table[name].astype(float)
         result[name][rows[removable]] = nearest[name][rows[removable]]

@@ -37,7 +37,7 @@ def check_evidence(
     rows = ~(log_density < np.inf) & (samples.own_weights > 0)
     sample = _values({name: x[rows.argmax()] for name, x in samples.columns.items()})
     advice = (
-        "A density can be infinite on a bound, like Beta at 0 or 1, or overflow in a far tail, like TruncatedNormal."
+        "A density can be infinite at a point, or overflow in a far tail, like TruncatedNormal."
         if log_density[rows.argmax()] == np.inf
         else "Look for an invalid hyperparameter, such as a negative scale, or the log of a negative number."
     )

@@ -91,6 +91,11 @@ def check_namesakes(
                 f"Site {name!r} is given a value, but the catalog has samples of it. To use them, take away its obs=. "
                 "If the column is something else, rename one of the two."
             )
+        if kind == "latent" and node not in upstream and len(placeholders(terms[name], "hyper")) > 1:
+            raise InputError(
+                f"Site {name!r} is a column, and depends on the hyperparameters, but is not among the event's "
+                "parameters, so what was measured of it would be lost. Make it one, or take it out of the model."
+            )
         is_hyperparameter = node.kinds == {"hyper"} and node in upstream
         if "hyper" not in node.kinds or is_hyperparameter or kind == "constant" or (kind == "latent" and not joint):
             continue
@@ -143,8 +148,8 @@ def check_other_sites(
             raise InputError(f"Site {name!r} is scaled, so it is not a probability. Remove handlers.scale from it.")
         if name in carriers and site.has_atoms:
             raise InputError(
-                f"Site {name!r} mixes a point mass with a density. No sample lies on the point, so it would get no "
-                "weight. Give that component a width that the samples can resolve."
+                f"Site {name!r} has a point mass. No sample lies on the point, so it would get no "
+                "weight. Give it a width that the samples can resolve."
             )
         if name in carriers:
             continue
@@ -180,6 +185,8 @@ def check_hyperparameters(
     for site in hyper:
         if site.kind != "latent" and site.name not in needed:
             continue
+        if any(x in plates for x in site.plates.values()) and (twin := case_hint([site.name], layout.forms)):
+            raise InputError(f"Site {site.name!r} is in the events' plate, but is not a column.{twin}")
         per_event = (
             f"If it is an event parameter, add it to the catalog, which has {listing(layout.forms)}, or sum it out "
             f"with a mixture distribution.{case_hint([site.name], [*layout.forms, *(posterior or ())])}"

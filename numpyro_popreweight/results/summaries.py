@@ -97,13 +97,13 @@ def summary(
         region = marginal.hdi(prob)
         ends = region.ravel()[[0, -1]]
         errors = [marginal.mean_error, marginal.sd_error(), median_error, marginal.mode_error(), *eti_errors]
-        errors = np.array([*errors, *marginal.hdi_error(ends)])
+        errors += list(marginal.hdi_error(ends))
         # Those take the rows as independent. The error of the hyper draws is added, and for draws that of the samples.
         other = relative.get(key, worst_draws[quantity.event])
         if quantity.before is None:
             other = np.hypot(other, worst_samples[quantity.event])
         else:
-            errors *= inflation[quantity.event]
+            errors = [error * inflation[quantity.event] for error in errors]
         original = (np.nan, np.nan) if quantity.before is None else moments(quantity.values, quantity.before)[:2]
         rows[key] = [
             *(marginal.mean, marginal.sd, median, marginal.mode(), *eti, *ends, len(region)),

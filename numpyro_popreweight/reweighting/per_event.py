@@ -79,7 +79,7 @@ class Reweighter:
         parameters, enumerated = self.population.parameters, self.population.is_enumerated(event)
         matrix, redundancy = samples.matrix(parameters), 1.0 if enumerated else samples.redundancy(parameters)
         by_parameter = self._moments(matrix, samples.own_weights, weights, weighed, redundancy)
-        beyond = beyond_edges(self.population, self.sweeper, samples, covariates, weights)
+        beyond = beyond_edges(self.population, self.sweeper, samples, event.prior, covariates, weights)
         numbers = [(name, element) for name in parameters for element in range(math.prod(event.forms[name].shape))]
         by_parameter["beyond_edge"] = np.array([beyond.get(number, 0.0) for number in numbers])
         figures |= {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..catalog.events import Samples
+from ..catalog.priors import Prior
 from ..catalog.tables import Table
 from ..kernel.sweeper import Sweeper
 from ..population.core import Population
@@ -38,15 +39,17 @@ def tail_probability(samples: Samples, matrix: np.ndarray, means: np.ndarray) ->
 
 
 def beyond_edges(
-    population: Population, sweeper: Sweeper, samples: Samples, covariates: Table, weights: np.ndarray
+    population: Population, sweeper: Sweeper, samples: Samples, prior: Prior, covariates: Table, weights: np.ndarray
 ) -> dict[tuple[str, int], float]:
     """For each number with an edge, roughly the probability that lies beyond it, as a share of that within."""
     names = [name for name in population.parameters if name in samples.columns]
     edges = list(
-        _edges(samples, weights, set(names) - population.circular - population.discrete, population.knows_bounds)
+        _edges(samples, weights, set(names) - population.circular - population.discrete, prior, population.knows_bounds)
     )
     edges = sorted(edges, key=lambda edge: -edge.mass)[: sweeper.capacity // len(_STEPS)]
-    going_on = _going_on(sweeper, samples, covariates, edges) if edges else []
+    if not edges:
+        return {}
+    going_on = _going_on(sweeper, samples, covariates, edges)
     if np.isnan(going_on).any() and len(edges) > 1:  # A NaN beyond one edge spoils the others.
         going_on = np.concatenate([_going_on(sweeper, samples, covariates, [edge]) for edge in edges])
     beyond: dict[tuple[str, int], float] = {}
@@ -55,25 +58,37 @@ def beyond_edges(
     return beyond
 
 
-def _edges(samples: Samples, weights: np.ndarray, names: Collection[str], knows_bounds: bool) -> Iterator[Edge]:
+def _edges(
+    samples: Samples, weights: np.ndarray, names: Collection[str], prior: Prior, knows_bounds: bool
+) -> Iterator[Edge]:
     live = np.flatnonzero(samples.own_weights > 0)
-    if len(live) < _FEWEST_ROWS:
-        return
-    outer = max(10, len(live) // 100)
-    for name in sorted(names):
+    for name in sorted(names) if len(live) >= _FEWEST_ROWS else ():
         for element, column in enumerate(samples.table[name][live].reshape(len(live), -1).T):
-            if column.dtype.kind != "f" or not (column % 1).any():
+            values, first, inverse = np.unique(column.astype(float), return_index=True, return_inverse=True)
+            if len(values) < 12 or not (values % 1).any():
                 continue
-            order, sd = np.argsort(column), float(column.std())
-            for ranked, outward in ((order, -sd), (order[::-1], sd)):
-                rows, (end, near, far) = live[ranked[: 5 * outer]], column[ranked[[0, outer, 5 * outer]]].astype(float)
-                width, own = max(abs(near - end), abs(far - end) / 50), samples.own_weights[rows]
-                # Samples that thin out towards their end show a likelihood that dies, not a bound of the prior.
-                abrupt = own[:outer].sum() * abs(far - near) >= 0.55 * own[outer:].sum() * width > 0
+            before, after, sd = (
+                np.bincount(inverse, samples.own_weights[live]),
+                np.bincount(inverse, weights[live]),
+                column.std(),
+            )
+            for order, outward in ((slice(None), -sd), (slice(None, None, -1), sd)):
+                end, depth, outer = values[order][0], abs(values[order] - values[order][0]), min(10, len(values) // 10)
+                stated = (abs(np.array(prior._stated_bounds(name)) - end) < depth[outer]).any()
                 # A Density need not be zero beyond its parameters' own range.
-                natural = not knows_bounds and (abs(_NATURAL_BOUNDS - end) < width).any()
-                if abrupt and not natural and (mass := weights[rows[:outer]].sum() * sd / width) > _NEGLIGIBLE:
-                    yield Edge(name, element, rows[weights[rows[:outer]].argmax()], end, outward, mass)
+                natural = not knows_bounds and (abs(_NATURAL_BOUNDS - end) < depth[outer]).any()
+                mass = after[order][:outer].sum() * sd / depth[outer]
+                if mass > _NEGLIGIBLE and (stated or (not natural and _is_abrupt(depth, before[order], outer))):
+                    yield Edge(name, element, live[first[order][after[order][:outer].argmax()]], end, outward, mass)
+
+
+def _is_abrupt(depth: np.ndarray, weights: np.ndarray, fewest: int) -> bool:
+    """Whether the samples are about as dense at their end as further in. A likelihood's own tail thins out."""
+    for outer in {fewest, max(fewest, len(depth) // 100)}:
+        at_end = weights[:outer].sum() / depth[outer]
+        if at_end >= 0.55 * weights[outer : 5 * outer].sum() / (depth[5 * outer] - depth[outer]):
+            return True
+    return False
 
 
 def _going_on(sweeper: Sweeper, samples: Samples, covariates: Table, edges: list[Edge]) -> np.ndarray:

@@ -37,6 +37,7 @@ def test_every_kind_of_table(table):
     np.testing.assert_array_equal(pr.Catalog({"A": table}, prior=pr.FLAT)["A"]["theta"], THETA)
 
 
+@pytest.mark.filterwarnings("ignore:The population's fit")
 def test_an_mcmc_is_a_table_and_a_fit():
     mcmc = MCMC(NUTS(normal_model), num_warmup=100, num_samples=256, progress_bar=False)
     with pytest.raises(pr.InputError, match="no draws yet"):

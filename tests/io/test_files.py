@@ -159,15 +159,15 @@ def test_a_round_trip(result, tmp_path):
     pr.save(result, tmp_path / "a.nc")
     pr.save(pr.load(tmp_path / "a.nc"), tmp_path / "a.nc")
     loaded = pr.load(tmp_path / "a.nc")
-    assert type(loaded) is type(result) and loaded.attrs["popreweight_format"] == 1
+    assert type(loaded) is type(result) and loaded.attrs["popreweight_format"] == 2
     for copy in (loaded, az.from_netcdf(tmp_path / "a.nc")):
         assert all(dataset.identical(group(copy, name)) for name, dataset in groups_of(result).items())
     pd.testing.assert_frame_equal(pr.diagnose(loaded), pr.diagnose(result))
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    xr.Dataset(attrs={"popreweight_format": 2}).to_netcdf(tmp_path / "a.nc")
-    with pytest.raises(pr.InputError, match="format 2.*Upgrade"):
+    xr.Dataset(attrs={"popreweight_format": 3}).to_netcdf(tmp_path / "a.nc")
+    with pytest.raises(pr.InputError, match="format 3.*Upgrade"):
         pr.load(tmp_path / "a.nc")
 
 

@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 from numpyro.distributions.transforms import AffineTransform, ExpTransform
 from numpyro.infer import SVI, Trace_ELBO
+from readings import judge_generated
 from scipy import special, stats
 
 import numpyro_popreweight as pr
@@ -441,3 +442,36 @@ def test_a_tie_that_acts_only_in_a_far_tail_is_refused(rng):
     catalog = pr.Catalog([{"x": x, "y": y} for x, y in rng.normal(size=(4, 2, 300))], prior=pr.FLAT)
     with pytest.raises(pr.InputError, match="'y' cannot be split"):
         pr.reweight({"mu": np.linspace(0, 1, 8)}, joint, catalog)
+
+
+def test_a_reflected_component_keeps_its_side(rng):
+    def population():
+        a = numpyro.sample("a", dist.Uniform(1, 3))
+        reflected = dist.TransformedDistribution(
+            dist.Exponential(), AffineTransform(0.0, -a, dist.constraints.positive)
+        )
+        parts = [reflected, dist.Normal(a)]
+        numpyro.sample(
+            "x", dist.MixtureGeneral(dist.Categorical(jnp.ones(2) / 2), parts, support=dist.constraints.real)
+        )
+
+    x, a = rng.normal(size=500), np.linspace(1, 2, 8)[:, None]
+    expected = np.log(stats.expon.pdf(-x, 0, a) + stats.norm.pdf(x, a))
+    assert_weights(pr.reweight({"a": a[:, 0]}, population, one_event(x=x)), expected)
+
+
+def test_a_uniform_background_of_angles_covers_every_turn(rng):
+    def population():
+        parts = [dist.VonMises(numpyro.sample("a", dist.Normal()), 2.0), dist.Uniform(-np.pi, np.pi)]
+        numpyro.sample(
+            "x", dist.MixtureGeneral(dist.Categorical(jnp.ones(2) / 2), parts, support=dist.constraints.circular)
+        )
+
+    x, a = rng.uniform(0, 2 * np.pi, 500), np.linspace(1, 2, 8)[:, None]
+    expected = np.log(stats.vonmises.pdf(x, 2, a) + 0.5 / np.pi)
+    assert_weights(pr.reweight({"a": a[:, 0]}, population, one_event(x=x)), expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_generated_model_is_right_or_refused(seed):
+    assert judge_generated(seed) in ("right", "refused")

@@ -38,6 +38,8 @@ INDEPENDENT = {
     "heavy tails": lambda rng: rng.standard_t(2, 4000),
     "rounded": lambda rng: rng.normal(size=4000).round(2),
     "rounded float32": lambda rng: rng.normal(30, 1, 4000).round(1).astype(np.float32),
+    "the logarithm of rounded values": lambda rng: np.log(rng.normal(30, 5, 4000).round(1)),
+    "a low-discrepancy sequence": lambda rng: stats.norm.ppf((rng.random() + np.arange(4000) * (5**0.5 - 1) / 2) % 1),
     "counts": lambda rng: rng.poisson(3, 4000),
     "a point mass": lambda rng: rng.normal(size=4000) * rng.integers(0, 2, 4000),
     "sorted": lambda rng: np.sort(rng.normal(size=4000)),
@@ -47,6 +49,8 @@ DEPENDENT = {
     "a chain": (lambda rng: chain(rng, 0.9, (4000,)), 19),
     "shuffled copies": (lambda rng: rng.permutation(rng.normal(size=200).repeat(20)), 20),
     "interleaved walkers": (lambda rng: chain(rng, 0.8, (16, 250)).T.ravel(), 9),
+    "many short walkers": (lambda rng: chain(rng, 0.999, (200, 20)).T.ravel(), 20),
+    "copies of rounded values": (lambda rng: rng.choice(rng.normal(size=100).round(2), 4000), 45),
 }
 
 
@@ -74,6 +78,7 @@ def test_the_error_allows_for_an_autocorrelated_fit(rng):
     [
         (normal_model, -3, 1, 2, True),
         (normal_model, -3, 4, 0, False),
+        (normal_model, 3.2, 20, 5.5, True),
         (pr.Density(lambda e, h: -((e["theta"] - h["mu"]) ** 2) / 4), -3, 0.7, 2, True),
         (pr.Density(lambda e, h: e["theta"] * h["tau"]), 0, 1, 2, False),
         (
@@ -91,7 +96,7 @@ def test_the_error_allows_for_an_autocorrelated_fit(rng):
             False,
         ),
     ],
-    ids=["crossed", "far off", "a Density", "its own range", "the same bound", "an angle"],
+    ids=["crossed", "far off", "in the samples' tail", "a Density", "its own range", "the same bound", "an angle"],
 )
 def test_a_bound_of_the_default_prior_is_flagged_only_where_it_matters(model, low, high, measured, flagged, rng):
     theta = stats.truncnorm.rvs(low - measured, high - measured, measured, size=4000, random_state=rng)

@@ -273,11 +273,9 @@ def test_errors_name_their_cause(change, message, catalog):
 
 
 def test_an_infinite_density_names_the_sample():
-    def model():
-        numpyro.sample("p", dist.Beta(numpyro.sample("a", dist.Exponential()), 2))
-
-    with pytest.raises(pr.InputError, match=r"Event '0'.*row 1.*p = 0\..*Beta"):
-        pr.reweight({"a": [2, 0.5]}, model, pr.Catalog([{"p": [0.5, 0]}], prior=pr.FLAT))
+    model = pr.Density(lambda event, hyper: (hyper["a"] - 1) * jnp.log(abs(event["p"] - 0.25)))
+    with pytest.raises(pr.InputError, match=r"Event '0'.*row 1.*p = 0\.25.*infinite"):
+        pr.reweight({"a": [2, 0.5]}, model, pr.Catalog([{"p": [0.5, 0.25, 0.1]}], prior=pr.FLAT))
 
 
 def test_one_warning_names_the_poor_events_at_the_users_line():
