@@ -37,6 +37,7 @@ class Node:
         params: Mapping[str, Any] | None = None,
         operands: Sequence["Node"] = (),
         result: int = 0,
+        like: "Node | None" = None,
     ) -> None:
         self.shape: tuple[int, ...] = aval.shape
         self.dtype = aval.dtype
@@ -45,11 +46,14 @@ class Node:
         self.op = primitive.name if primitive else ""
         self.inputs: frozenset[Input] = frozenset([name] if name else []).union(*(x.inputs for x in operands))
         self.kinds = frozenset(kind for kind, _ in self.inputs)
-        # A custom derivative is a new closure at each trace, and does not change the value.
-        settings = (
-            self.params["call_jaxpr"] if self.op.startswith("custom_") and "call_jaxpr" in self.params else params
+        self._settings = like._settings if like else _digest(self._what_it_does())
+        self.digest = _digest(
+            (f"{self.shape} {self.dtype} {name} {self.op} {result}", value, self._settings, self.operands)
         )
-        self.digest = _digest((self.shape, str(self.dtype), name, value, self.op, settings, self.operands, result))
+
+    def _what_it_does(self) -> Any:
+        # A custom derivative is a new closure at each trace, and does not change the value.
+        return self.params.get("call_jaxpr", self.params) if self.op.startswith("custom_") else self.params
 
     @property
     def mixed(self) -> bool:
@@ -71,7 +75,9 @@ class Node:
         if tuple(operands) == self.operands:
             return self
         aval = self if shape is None else jax.ShapeDtypeStruct(shape, self.dtype)
-        return Node(aval, primitive=self.primitive, params=self.params, operands=operands, result=self.result)
+        return Node(
+            aval, primitive=self.primitive, params=self.params, operands=operands, result=self.result, like=self
+        )
 
     def bind(self, *values: Any) -> Any:
         """Apply the operation to arrays."""

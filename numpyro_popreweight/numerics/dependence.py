@@ -1,5 +1,7 @@
 """How far a table's rows are from independent: the autocorrelation of a chain, and rows that repeat."""
 
+from functools import lru_cache
+
 import numpy as np
 from scipy.fft import irfft, next_fast_len, rfft
 from scipy.special import chdtri
@@ -24,7 +26,8 @@ def redundancy(columns: np.ndarray, weights: np.ndarray, others: list[np.ndarray
 
 def autocorrelation_time(columns: np.ndarray, others: list[np.ndarray]) -> float:
     """The longest of any column, whether the rows go chain after chain or step after step."""
-    scores = (columns - columns.mean(1, keepdims=True)) / columns.std(1, keepdims=True)
+    scores = columns - columns.mean(1, keepdims=True)
+    scores /= np.sqrt((scores * scores).mean(1, keepdims=True))
     longest = _by_batch_means(scores)
     if walkers := _interleaved_chains(scores):
         by_step = scores[:, : scores.shape[1] // walkers * walkers].reshape(len(scores), -1, walkers)
@@ -34,13 +37,23 @@ def autocorrelation_time(columns: np.ndarray, others: list[np.ndarray]) -> float
 
 def _by_batch_means(scores: np.ndarray) -> float:
     """From the scatter of the means of ever longer batches (Flyvbjerg & Petersen 1989)."""
-    longest, count = 1.0, _FEWEST_BATCHES
-    while (length := scores.shape[1] // count) >= _SHORTEST_BATCH:
-        time = length * _batch_means(scores, count).var(1, ddof=1).max()
-        if time > max(1.5, chdtri(count - 1, _CHANCE / len(scores)) / (count - 1)):
-            longest = max(longest, float(time))
-        count *= 2
-    return longest
+    starts, ends, firsts, counts, limits = _batches(*scores.shape)
+    if not len(counts):
+        return 1.0
+    running = np.concatenate([np.zeros((len(scores), 1)), scores.cumsum(1)], axis=1)
+    squares = (running[:, ends] - running[:, starts]) ** 2 / (ends - starts)
+    times = np.add.reduceat(squares, firsts, axis=1).max(0) / (counts - 1)
+    return float(times.max(initial=1, where=times > limits))
+
+
+@lru_cache(maxsize=16)
+def _batches(columns: int, size: int) -> tuple[np.ndarray, ...]:
+    """All batches' starts and ends; and for each length, its first batch, their number and what chance explains."""
+    counts = _FEWEST_BATCHES * 2 ** np.arange((size // (_FEWEST_BATCHES * _SHORTEST_BATCH)).bit_length())
+    edges = [np.arange(count + 1) * size // count for count in counts]
+    starts, ends = (np.concatenate([x[part] for x in edges] or [[]]) for part in (slice(-1), slice(1, None)))
+    limits = np.maximum(1.5, chdtri(counts - 1, _CHANCE / columns) / (counts - 1))
+    return starts, ends, np.cumsum(counts) - counts, counts, limits
 
 
 def _interleaved_chains(scores: np.ndarray) -> int:

@@ -28,10 +28,7 @@ def moved_inward(
     moved = {}
     for name in parameters:
         column = table[name]
-        if (
-            column.dtype.kind != "f"
-            or not np.isin([np.nanmin(column), np.nanmax(column)], bounds.astype(column.dtype)).any()
-        ):
+        if column.dtype.kind != "f" or not (_ends(column) == bounds.astype(column.dtype)).any():
             continue
         if not (column % 1).any():
             continue
@@ -96,3 +93,7 @@ def log_densities(density: LogDensity, table: Table, covariates: Table, hyper: T
 def _at_row(density: LogDensity, row: Arrays, covariates: Arrays, hyper: Arrays, draws: Array) -> tuple[Array]:
     at = partial(log_density_at, density, row, covariates)
     return (jax.lax.map(lambda draw: at(draw[0]), (hyper, draws)),)
+
+
+def _ends(column: np.ndarray) -> np.ndarray:
+    return np.array([[np.fmin.reduce(column, None)], [np.fmax.reduce(column, None)]])

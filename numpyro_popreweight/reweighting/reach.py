@@ -74,11 +74,12 @@ def _edges(
             )
             for order, outward in ((slice(None), -sd), (slice(None, None, -1), sd)):
                 end, depth, outer = values[order][0], abs(values[order] - values[order][0]), min(10, len(values) // 10)
-                stated = (abs(np.array(prior._stated_bounds(name)) - end) < depth[outer]).any()
+                if (mass := after[order][:outer].sum() * sd / depth[outer]) < _NEGLIGIBLE:
+                    continue
+                stated = any(abs(bound - end) < depth[outer] for bound in prior._stated_bounds(name))
                 # A Density need not be zero beyond its parameters' own range.
                 natural = not knows_bounds and (abs(_NATURAL_BOUNDS - end) < depth[outer]).any()
-                mass = after[order][:outer].sum() * sd / depth[outer]
-                if mass > _NEGLIGIBLE and (stated or (not natural and _is_abrupt(depth, before[order], outer))):
+                if stated or (not natural and _is_abrupt(depth, before[order], outer)):
                     yield Edge(name, element, live[first[order][after[order][:outer].argmax()]], end, outward, mass)
 
 
