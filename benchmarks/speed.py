@@ -14,6 +14,7 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import baselines
@@ -295,6 +296,29 @@ def entries():
         row(f"`{entry}`", *(f"{x:.2f}" for x in times))
 
 
+def survey():
+    """20,000 events of 230 samples and two columns, in one file."""
+    from astropy.table import Table
+
+    blocks = {name: np.random.default_rng(0).uniform(size=(20_000, 230)) for name in ("theta", "prior")}
+    names = np.char.add("star ", np.arange(20_000).astype(str))
+    frame = pd.DataFrame({"event": names.repeat(230)} | {name: x.ravel() for name, x in blocks.items()})
+    formats = {
+        "a.npz": (lambda path: np.savez(path, event=names, **blocks), lambda path: dict(np.load(path))),
+        "a.parquet": (frame.to_parquet, pd.read_parquet),
+        "a.fits": (Table.from_pandas(frame).write, lambda path: Table.read(path, memmap=False)),
+        "a.csv": (lambda path: frame.to_csv(path, index=False), pd.read_csv),
+    }
+    row("file", "its library, s", "`read_catalog`, s", "ratio")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (write, read) in formats.items():
+            write(path := Path(folder) / name)
+            calls = partial(read, path), partial(pr.read_catalog, path, prior="prior")
+            theirs, ours = np.median([[timed(call) for call in calls] for _ in range(ROUNDS)], axis=0)
+            row(path.suffix, theirs, ours, f"{ours / theirs:.1f}×")
+    row("`Catalog.from_arrays`", "", timed(lambda: pr.Catalog.from_arrays(blocks, names=names, prior="prior")), "")
+
+
 def fit_time(*sizes):
     catalog = pr.Catalog(normal_workload(*sizes)[0], prior="prior")
     return timed(lambda: pr.fit(normal_model, catalog, progress=False))
@@ -306,7 +330,7 @@ def fit():
 
 
 if __name__ == "__main__":
-    sections = {f.__name__: f for f in (gwtc3, normal, small, kernel, scale, entries, fit, gradient)}
+    sections = {f.__name__: f for f in (gwtc3, normal, small, kernel, scale, entries, survey, fit, gradient)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--rounds", type=int, default=3)

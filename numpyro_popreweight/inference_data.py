@@ -10,7 +10,8 @@ import pandas as pd
 import xarray as xr
 from numpyro.infer import MCMC
 
-from .errors import InputError, listing
+from .bookkeeping import counters, refuse_if_by_chain, without_warm_up
+from .errors import InputError, about, listing
 
 Groups = dict[str, xr.Dataset]
 if TYPE_CHECKING or not az.__version__.startswith("0."):
@@ -18,13 +19,14 @@ if TYPE_CHECKING or not az.__version__.startswith("0."):
     """The installed ArviZ's container of groups."""
 else:
     Result = az.InferenceData | xr.DataTree
-Fit: TypeAlias = Result | MCMC | xr.Dataset | pd.DataFrame | Mapping[str, Any]
+Fit: TypeAlias = Result | MCMC | xr.Dataset | xr.DataArray | pd.DataFrame | Mapping[str, Any]
 """Any form of a population's fit."""
 SAMPLE_DIMS = ("chain", "draw")
 
 _HAS_INFERENCE_DATA = az.__version__.startswith("0.")
 _CONTAINERS = (xr.DataTree, az.InferenceData) if _HAS_INFERENCE_DATA else (xr.DataTree,)
 _FEWEST_FOR_PARETO = 50
+_SLASH = "\N{DIVISION SLASH}"  # A DataTree allows no "/" in a name, which is what NumPyro's scopes put there.
 
 
 def is_fit(source: Any) -> bool:
@@ -36,42 +38,67 @@ def groups_of(source: Any) -> Groups:
     """The groups of any form of fit. They share the source's arrays, which are never written to."""
     if isinstance(source, xr.DataTree):
         nodes = {name: node for name, node in source.subtree_with_keys if name != "."}
-        return {name: node.to_dataset() for name, node in (nodes or {"posterior": source}).items()}
-    if isinstance(source, _CONTAINERS):
-        return {name: cast(Any, source)[name].copy(deep=False) for name in source.groups()}
-    if isinstance(source, MCMC):
+        groups = {name: _respelled(x.to_dataset(), _SLASH, "/") for name, x in (nodes or {"posterior": source}).items()}
+    elif isinstance(source, _CONTAINERS):
+        groups = {name: cast(Any, source)[name].copy(deep=False) for name in source.groups()}
+    elif isinstance(source, MCMC):
         if source.last_state is None:
             raise InputError("This MCMC has no draws yet. Call its run method first.")
-        return {
+        groups = {
             "posterior": dataset_of(source.get_samples(group_by_chain=True)),
             "sample_stats": dataset_of({"diverging": source.get_extra_fields(True).get("diverging")}),
         }
-    if isinstance(source, xr.Dataset):
-        return {"posterior": source.copy(deep=False)}
-    if isinstance(source, Mapping | pd.DataFrame):
-        draws: dict[str, np.ndarray] = {}
-        points: dict[str, Any] = {}
-        for name, values in source.items():
-            if _is_tree(values):
-                points |= leaves(str(name), values)
-            elif name not in SAMPLE_DIMS:
-                draws[str(name)] = np.asarray(values)
-        lengths = {name: x.shape[0] for name, x in draws.items() if x.ndim}
-        if len(set(lengths.values())) != 1:
-            raise InputError(f"Each hyperparameter needs the same number of draws, on its first axis; got {lengths}.")
-        count = max(lengths.values())
-        if len(leading := {x.shape[:2] for x in draws.values()}) == 1 and count <= 16 and min(leading)[-1] >= 100:
-            raise InputError(
-                f"Every variable's shape starts {min(leading)}, as if by chain and draw. "
-                "Pass the MCMC itself, or put the draws on one axis."
-            )
-        draws = {name: x if x.ndim else np.full(count, x) for name, x in draws.items()}
-        draws |= {name: np.broadcast_to(x, (count, *np.shape(x))) for name, x in points.items()}
-        return {"posterior": dataset_of({name: x[None] for name, x in draws.items()})}
-    raise InputError(
-        f"A {type(source).__name__} is not a fit. Pass an InferenceData, a DataTree, an MCMC, a Dataset, "
-        "or a DataFrame or dict of draws. For a file, use load or read_posterior."
-    )
+    elif isinstance(source, xr.Dataset):
+        groups = {"posterior": source.copy(deep=False)}
+    elif isinstance(source, xr.DataArray) and source.name is not None:
+        groups = {"posterior": source.to_dataset()}
+    elif isinstance(source, Mapping | pd.DataFrame):
+        groups = {"posterior": _one_chain(source)}
+    else:
+        raise InputError(
+            f"A {type(source).__name__} is not a fit. Pass an InferenceData, a DataTree, an MCMC, a Dataset, "
+            "or a DataFrame or dict of draws. For a file, use load or read_posterior."
+        )
+    return {name: _unstacked(dataset, name == "posterior") for name, dataset in groups.items()}
+
+
+def _one_chain(source: Mapping[str, Any] | pd.DataFrame) -> xr.Dataset:
+    """Draws by name, among which a single value or a pytree is the same in every draw."""
+    draws: dict[str, np.ndarray] = {}
+    points: dict[str, Any] = {}
+    for name, values in source.items():
+        if _is_tree(values) or not np.ndim(values):
+            points |= leaves(str(name), values)
+        else:
+            draws[str(name)] = np.asarray(values)
+    lengths = {name: len(x) for name, x in draws.items()}
+    if len(set(lengths.values())) != 1:
+        raise InputError(f"Each hyperparameter needs the same number of draws, on its first axis; got {lengths}.")
+    with about("The posterior"):
+        draws = without_warm_up(draws)
+    count, numbering = len(next(iter(draws.values()))), counters(draws)
+    refuse_if_by_chain(draws)
+    draws |= {name: np.broadcast_to(x, (count, *np.shape(x))) for name, x in points.items()}
+    return dataset_of({name: x[None] for name, x in draws.items() if name not in (*numbering, *SAMPLE_DIMS)})
+
+
+def _unstacked(dataset: xr.Dataset, is_posterior: bool) -> xr.Dataset:
+    """The draws that ``az.extract`` put along ``sample``, as one chain: after thinning, they would not fill several."""
+    if "sample" not in dataset.dims or "draw" in dataset.dims or not (is_posterior or "draw" in dataset.coords):
+        return dataset
+    renamed = dataset.drop_vars(["sample", *SAMPLE_DIMS], errors="ignore").rename_dims(sample="draw")
+    chain = renamed.assign_coords(draw=np.arange(dataset.sizes["sample"])).expand_dims(chain=[0])
+    return chain.transpose(*SAMPLE_DIMS, ...)
+
+
+def _respelled(dataset: xr.Dataset, old: str, new: str) -> xr.Dataset:
+    names = {name for name in (*dataset.variables, *dataset.dims) if isinstance(name, str) and old in name}
+    return dataset.rename({name: name.replace(old, new) for name in names}) if names else dataset
+
+
+def as_tree(root: xr.Dataset, groups: Groups) -> xr.DataTree:
+    """Groups under a root."""
+    return xr.DataTree.from_dict({"/": root} | {name: _respelled(x, "/", _SLASH) for name, x in groups.items()})
 
 
 def leaves(name: str, tree: Any) -> dict[str, Any]:
@@ -88,11 +115,13 @@ def _is_tree(values: Any) -> bool:
 
 def posterior_of(source: Any) -> xr.Dataset:
     """The posterior of any form of fit, with ``chain`` and ``draw`` dimensions."""
-    posterior = group(source, "posterior", "Pass the result of a fit")
+    return with_chains(group(source, "posterior", "Pass the result of a fit"))
+
+
+def with_chains(posterior: xr.Dataset) -> xr.Dataset:
+    """Draws with a ``chain`` dimension, even if there is only one."""
     if "draw" not in posterior.dims:
-        raise InputError(
-            f"The posterior needs a 'draw' dimension; it has {listing(posterior.dims)}. Rename or unstack."
-        )
+        raise InputError(f"The posterior needs a 'draw' dimension; it has {listing(posterior.dims)}. Rename one.")
     if "chain" not in posterior.dims:
         posterior = posterior.expand_dims("chain")
     if not posterior.sizes["chain"] * posterior.sizes["draw"]:
@@ -115,7 +144,7 @@ def container(groups: Groups, like: Any = None, attrs: Mapping[Any, Any] | None 
     if _HAS_INFERENCE_DATA and not isinstance(like, xr.DataTree):
         return az.InferenceData(attrs=attrs, **groups)
     root = like.to_dataset() if isinstance(like, xr.DataTree) and like.children else xr.Dataset(attrs=attrs)
-    return xr.DataTree.from_dict({"/": root, **groups})
+    return as_tree(root, groups)
 
 
 def dataset_of(arrays: Mapping[str, Any], dims: tuple[str, ...] = SAMPLE_DIMS, **coords: Any) -> xr.Dataset:
@@ -140,6 +169,15 @@ def flat_draws(dataset: xr.Dataset) -> dict[str, np.ndarray]:
             values = array.variable.set_dims({**sizes, **array.sizes}).transpose(*SAMPLE_DIMS, ...).values
             flat[str(name)] = values.reshape(sizes["chain"] * sizes["draw"], *values.shape[2:])
     return flat
+
+
+def at_draws(dataset: xr.Dataset, flat: np.ndarray) -> xr.Dataset:
+    """A group in which each draw is replaced by the one numbered in ``flat``, counted chain after chain."""
+    shape = tuple(dataset.sizes[dim] for dim in SAMPLE_DIMS)
+    chosen = np.unravel_index(flat.reshape(shape), shape)
+    indexers = {dim: xr.Variable(SAMPLE_DIMS, index) for dim, index in zip(SAMPLE_DIMS, chosen, strict=True)}
+    picked = dataset.drop_vars(SAMPLE_DIMS, errors="ignore").isel(indexers)
+    return picked.assign_coords({dim: dataset[dim].values for dim in SAMPLE_DIMS})
 
 
 def by_event(array: xr.DataArray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The events' samples, with the default priors that they were drawn under."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..errors import InputError, listing
+from ..errors import InputError, about, listing
 from ..inference_data import is_fit
-from .events import Event, Form
+from .events import Event, Form, Weights
 from .priors import OfTable, Prior, as_prior
-from .tables import Table, distinct, is_numeric, split_events
+from .surveys import Survey, split_blocks, split_events, split_table
+from .tables import Table, columns_in, distinct, is_numeric
 
 HELD_BYTES = 2**28
 """Tables that can be loaded again are held in memory up to this total."""
@@ -25,8 +26,8 @@ class Catalog:
     ----------
     events
         A mapping from name to table, a sequence of tables (named ``"0"``, ``"1"``, ...), or a Dataset with an
-        ``event`` dimension. A table is a dict of arrays, a DataFrame, a structured array, a Dataset, an
-        InferenceData or DataTree, an ``MCMC``, or a function of no arguments that loads one when it is needed.
+        ``event`` dimension. A table is a dict of arrays, a DataFrame, an astropy Table, a structured array, a Dataset,
+        an InferenceData or DataTree, an ``MCMC``, or a function of no arguments that loads one when it is needed.
         Events may differ in length. Arrays are not copied.
     prior
         ``{"theta": distribution}``, the name of a column that holds the prior's density, or `FLAT`.
@@ -35,7 +36,8 @@ class Catalog:
         The name of a column that holds the log density, or a function from a dict of columns to it.
         Give exactly one of ``prior`` and ``log_prior``.
     weights
-        The name of a column of the samples' own weights, as from nested sampling or a grid.
+        The name of a column of the samples' own weights, as from nested sampling or a grid, or False if there is
+        none. By default a column such as ``weights`` or ``logw`` is taken, unless the model uses that name.
     covariates
         ``{"x": values}``, with one value per event: in the events' order, or as a mapping or Series by name.
         A NumPyro model gets them as keyword arguments, and a `Density` in ``event``.
@@ -56,19 +58,78 @@ class Catalog:
         *,
         prior: Prior | Mapping[str, Any] | str | None = None,
         log_prior: OfTable | str | None = None,
-        weights: str | None = None,
+        weights: Weights = None,
         covariates: Mapping[str, Any] | None = None,
     ) -> None:
         default_prior = as_prior(prior, log_prior)
-        if not isinstance(weights, str | None):
-            raise InputError("weights= takes the name of a column. Put each event's weights in its table.")
         sources = _named_sources(events)
-        names = distinct((name for name, _ in sources), "event")
+        names = sources.names if isinstance(sources, Survey) else distinct((name for name, _ in sources), "event")
         values = {key: _per_event(key, x, names) for key, x in (covariates if covariates is not None else {}).items()}
-        self._adopt(
-            Event.named(name, source, default_prior, weights, {key: x[i] for key, x in values.items()})
-            for i, (name, (_, source)) in enumerate(zip(names, sources, strict=True))
-        )
+        own = [{key: x[i] for key, x in values.items()} for i in range(len(names))]
+        if isinstance(sources, Survey):
+            self._adopt(Event.all_in(sources, default_prior, weights, own))
+        else:
+            parts = zip(names, sources, own, strict=True)
+            self._adopt(Event.named(name, source, default_prior, weights, x) for name, (_, source), x in parts)
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Mapping[str, Any], *, names: Sequence[Any] | None = None, **catalog_options: Any
+    ) -> "Catalog":
+        """Events of equal length, from one array for each column.
+
+        Parameters
+        ----------
+        arrays
+            By column, an array of shape ``(event, sample, ...)``. Rows of NaN at an event's end are padding.
+        names
+            The events' names. The default is ``"0"``, ``"1"`` and so on.
+        **catalog_options
+            The default prior and so on, as in `Catalog`.
+
+        Returns
+        -------
+        Catalog
+            The events, in order.
+
+        Examples
+        --------
+        >>> import numpy as np, numpyro_popreweight as pr
+        >>> pr.Catalog.from_arrays({"theta": np.ones((2, 500))}, names=["A", "B"], prior=pr.FLAT)["B"]["theta"].shape
+        (500,)
+        """
+        if not isinstance(arrays, Mapping):
+            raise InputError(f"Name the arrays, as in {{'theta': block}}; got a {type(arrays).__name__}.")
+        return cls(split_blocks(columns_in(arrays), names), **catalog_options)
+
+    @classmethod
+    def from_table(cls, table: Any, event_column: str = "event", **catalog_options: Any) -> "Catalog":
+        """Events from one long table.
+
+        Parameters
+        ----------
+        table
+            Any table that `Catalog` takes for one event. It has a row for each sample, or a row for each event with
+            the samples in its cells.
+        event_column
+            The column that names the events.
+        **catalog_options
+            The default prior and so on, as in `Catalog`.
+
+        Returns
+        -------
+        Catalog
+            The events, in the order of their first rows.
+
+        Examples
+        --------
+        >>> import numpyro_popreweight as pr
+        >>> pr.Catalog.from_table({"star": ["b", "a", "b"], "theta": [0.1, 0.4, 1.2]}, "star", prior=pr.FLAT).names
+        ['b', 'a']
+        """
+        with about("The table"):
+            survey = split_table(columns_in(table), event_column)
+        return cls(survey, **catalog_options)
 
     @classmethod
     def _of(cls, described: Iterable[Event]) -> "Catalog":
@@ -79,7 +140,8 @@ class Catalog:
     def _adopt(self, described: Iterable[Event]) -> None:
         events, held = [], 0
         for event in described:
-            held += sum(column.nbytes for column in (event.held or {}).values())
+            if event.load and event.held:
+                held += sum(column.nbytes for column in event.held.values())
             events.append(replace(event, held=None) if event.load and held > HELD_BYTES else event)
         if not events:
             raise InputError("A catalog needs at least one event.")
@@ -175,6 +237,16 @@ class Catalog:
         title = f"Catalog of {len(self):,} event{'s' * (len(self) > 1)} with {span} samples each"
         return "\n".join([title, *(f"  {key + ':':8} {text}" for key, text in lines.items() if text)])
 
+    @property
+    def _may_have_weights(self) -> set[str]:
+        return {name for event in self.events.values() for name in event.may_be_weights}
+
+    def _settled(self, quantities: Collection[str]) -> "Catalog":
+        """With the weights that its columns hold, given the names that a model has other uses for."""
+        if self._may_have_weights.issubset(quantities):
+            return self
+        return self._of(event.settled(quantities) for event in self.events.values())
+
     def _event(self, name: str) -> Event:
         if name not in self:
             raise InputError(f"The catalog has no event {name!r}. It has {listing(self.events)}.")
@@ -192,15 +264,17 @@ def check_catalog(catalog: object) -> None:
         raise InputError(f"Expected a Catalog, not a {type(catalog).__name__}. Wrap it: Catalog(events, prior=...).")
 
 
-def _named_sources(events: Any) -> list[tuple[Any, Any]]:
+def _named_sources(events: Any) -> Survey | list[tuple[Any, Any]]:
+    if isinstance(events, Survey):
+        return events
     if isinstance(events, xr.Dataset):
         return split_events(events)
     if isinstance(events, Mapping) and is_fit(events) and "posterior" in events:
         raise InputError("One fit is one event. Pass {name: fit}, or its posterior if that has an 'event' dimension.")
     if isinstance(events, Mapping):
         return list(events.items())
-    if isinstance(events, pd.DataFrame):
-        raise InputError("One DataFrame is one event. Split a long table with dict(list(frame.groupby('event'))).")
+    if hasattr(events, "columns"):
+        raise InputError(f"One {type(events).__name__} is one event. For a long table, use Catalog.from_table.")
     if isinstance(events, str) or not isinstance(events, Iterable):
         raise InputError(f"Expected a mapping or sequence of tables, not {events!r}. For files, use read_catalog.")
     return list(enumerate(events))
@@ -223,14 +297,14 @@ def _per_event(key: str, values: Any, names: list[str]) -> np.ndarray:
             f"Covariate {key!r} needs a number or array for each of the {len(names)} events, "
             f"but it is {array.dtype} of shape {array.shape}."
         )
-    if bad := [name for name, value in zip(names, array, strict=True) if not np.isfinite(value).all()]:
+    if bad := [names[i] for i in np.unique(np.nonzero(~np.isfinite(array))[0])]:
         raise InputError(f"Covariate {key!r} is NaN or infinite for {listing(bad)}.")
     return array
 
 
 def _common_forms(events: Sequence[Event]) -> dict[str, Form]:
     """Each column's form across events. One that some events lack is float, to hold NaN for them."""
-    forms = {}
+    forms, events = {}, list({id(event.forms): event for event in events}.values())  # A survey's share theirs.
     for name in dict.fromkeys(name for event in events for name in event.forms):
         having = {event.forms[name]: event for event in events if name in event.forms}
         if len(shapes := {form.shape: event.name for form, event in having.items()}) > 1:

@@ -1,18 +1,23 @@
 """A table of samples with the prior that they were drawn under, and an event, which has one."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+import zlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from ..bookkeeping import named_like_weights, sample_weights, weight_column
 from ..errors import InputError, about, case_hint, listing
 from ..numerics.dependence import redundancy
 from .priors import Prior
+from .surveys import Survey
 from .tables import Table, as_table, is_numeric, numeric_column, refuse_rows
 
-_NETCDF_NAME = re.compile(r"[\w\x80-\U0010ffff][^/\x00-\x1f\x7f]*(?<! )")
+Weights = str | Literal[False] | None
+"""The column of a table's own weights; False if it has none; or None to go by the columns' names."""
+_ADVICE = "Name the weights with weights= (--weights-column), or pass weights=False (--weights-column '') for none."
 
 
 class Form(NamedTuple):
@@ -39,7 +44,8 @@ class Samples(NamedTuple):
 
     def redundancy(self, names: Sequence[str]) -> float:
         """How many of the rows are worth one independent sample of these columns."""
-        others = [x for name, x in self.table.items() if name not in names and is_numeric(x) and x.ndim == 1]
+        floats = [x for name, x in self.table.items() if name not in names and x.dtype.kind == "f" and x.ndim == 1]
+        others = [x for x in floats if (x != np.floor(x)).any()]  # A counter rises along a chain too.
         return redundancy(self.matrix(names), self.own_weights, others)
 
 
@@ -56,10 +62,14 @@ class SampleTable:
     """The numeric columns, other than the prior and the weights."""
     prior: Prior
     weights: str | None
+    may_be_weights: tuple[str, ...]
+    """Columns that are named like weights. Only a model can tell whether they are: see `settled`."""
 
     @classmethod
-    def describe(cls, label: str, source: Any, prior: Prior, weights: str | None, **fields: Any) -> Self:
+    def describe(cls, label: str, source: Any, prior: Prior, weights: Weights, **fields: Any) -> Self:
         """Read and check a table, or a function that loads one."""
+        if weights is not False and not isinstance(weights, str | None):
+            raise InputError("weights= takes the name of a column, or False. Put the weights in the table.")
         with about(label):
             table = as_table(source() if callable(source) else source)
             forms = {
@@ -67,17 +77,25 @@ class SampleTable:
                 for column, x in table.items()
                 if is_numeric(x) and column not in (*prior.columns, weights)
             }
-            if unsavable := [column for column in forms if not _NETCDF_NAME.fullmatch(column)]:
-                raise InputError(
-                    f"netCDF cannot store a column named {listing(unsavable)}. Rename it, without '/', "
-                    "a leading symbol or a trailing space."
-                )
+            alike = [name for name in named_like_weights(table) if name in forms and name not in prior.covers]
             load, size = source if callable(source) else None, len(next(iter(table.values())))
-            described = cls(label, table, load, size, forms, prior, weights, **fields)
-            own_weights = described.own_weights(table)
-            if prior.columns:
-                _log_prior(prior, table, (), own_weights)
+            may_be_weights = tuple(alike) if weights is None else ()
+            described = cls(label, table, load, size, forms, prior, weights or None, may_be_weights, **fields)
+            if weights or prior.columns:
+                own_weights = described.own_weights(table)
+                if prior.columns and not may_be_weights:
+                    _log_prior(prior, table, (), own_weights)
         return described
+
+    def settled(self, quantities: Collection[str]) -> Self:
+        """With the weights that its columns hold, given the names that a model has other uses for."""
+        if not (open_to_doubt := [name for name in self.may_be_weights if name not in quantities]):
+            return self
+        table = self.table()
+        with about(self.label):
+            weights = weight_column({name: table[name] for name in open_to_doubt}, _ADVICE)
+        forms = {name: form for name, form in self.forms.items() if name != weights}
+        return replace(self, weights=weights, forms=forms, may_be_weights=())
 
     def table(self) -> Table:
         """All the columns, loaded now if they are not held."""
@@ -93,15 +111,7 @@ class SampleTable:
         """The samples' weights before any reweighting. They sum to one."""
         if self.weights is None:
             return np.full(self.size, 1 / self.size)
-        weights = numeric_column(table, self.weights, "the weights")
-        refuse_rows(
-            ~np.isfinite(weights) | (weights < 0),
-            f"the weights column {self.weights!r} is negative, NaN or infinite",
-            "If it holds log weights, exponentiate it.",
-        )
-        if not weights.any():
-            raise InputError(f"the weights column {self.weights!r} is zero in every row.")
-        return weights / weights.sum()
+        return sample_weights(self.weights, numeric_column(table, self.weights, "the weights"), _ADVICE)
 
     def samples(
         self,
@@ -142,11 +152,29 @@ class Event(SampleTable):
     covariates: dict[str, np.ndarray]
 
     @classmethod
-    def named(
-        cls, name: str, source: Any, prior: Prior, weights: str | None, covariates: dict[str, np.ndarray]
-    ) -> Self:
+    def named(cls, name: str, source: Any, prior: Prior, weights: Weights, covariates: Table) -> Self:
         """Read and check an event's table, or a function that loads it."""
         return cls.describe(f"Event {name!r}", source, prior, weights, name=name, covariates=covariates)
+
+    @classmethod
+    def all_in(cls, survey: Survey, prior: Prior, weights: Weights, covariates: list[Table]) -> list[Self]:
+        """The same for a survey's events. They are checked together, and singly only to name the one at fault."""
+        parts = zip(survey, survey.sizes.tolist(), covariates, strict=True)
+        with suppress(InputError):
+            whole = SampleTable.describe("", survey.table, prior, weights)
+            if whole.size == len(next(iter(survey.table.values()))) and survey.sizes.all():
+                shared = whole.forms, prior, whole.weights, whole.may_be_weights
+                return [cls(f"Event {name!r}", x, None, size, *shared, name, own) for (name, x), size, own in parts]
+        return [cls.named(name, table, prior, weights, own) for (name, table), _, own in parts]
+
+    def digests(self, table: Table, names: Iterable[str]) -> dict[str, int]:
+        """A checksum of each of these columns that it has, and of its weights and prior."""
+        wanted = [name for name in (*names, self.weights, *self.prior.columns) if name in table]
+        return {
+            name: zlib.crc32(np.ascontiguousarray(table[name], "<f8").data)
+            for name in wanted
+            if is_numeric(table[name])
+        }
 
 
 def _log_prior(prior: Prior, table: Table, parameters: Sequence[str], own_weights: np.ndarray) -> np.ndarray:

@@ -1,12 +1,15 @@
 """Simulated signals, from which the detected fraction ξ(Λ) of a population is estimated."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp
 
+from ..bookkeeping import holds_logs
 from ..errors import InputError
-from .events import SampleTable
+from .events import SampleTable, Weights
 from .priors import OfTable, Prior, as_prior
 
 
@@ -24,7 +27,7 @@ class Injections:
     prior, log_prior
         The normalised density that they were drawn from, as in `Catalog`.
     weights
-        The name of a column of weights, which are not normalised.
+        As in `Catalog`, but they are not normalised.
 
     Examples
     --------
@@ -41,7 +44,7 @@ class Injections:
         total: float,
         prior: Prior | Mapping[str, Any] | str | None = None,
         log_prior: OfTable | str | None = None,
-        weights: str | None = None,
+        weights: Weights = None,
     ) -> None:
         if np.size(total) != 1 or np.asarray(total).dtype.kind not in "iuf" or not 0 < total < np.inf:
             raise InputError(f"total= must be the number of injections generated, not {total!r}.")
@@ -59,5 +62,12 @@ class Injections:
     @property
     def log_fraction(self) -> float:
         """log ξ for the population that they were drawn from."""
-        weights = self.found.weights
-        return float(np.log((self.found.table()[weights].sum(dtype=float) if weights else len(self)) / self.total))
+        if (name := self.found.weights) is None:
+            return float(np.log(len(self) / self.total))
+        weights = self.found.table()[name].astype(float)
+        return float((logsumexp(weights) if holds_logs(name) else np.log(weights.sum())) - np.log(self.total))
+
+    def _settled(self, quantities: Collection[str]) -> "Injections":
+        twin = copy.copy(self)
+        twin.found = self.found.settled(quantities)
+        return twin

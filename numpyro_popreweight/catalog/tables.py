@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ..bookkeeping import without_warm_up
 from ..errors import InputError, case_hint, listing
 from ..inference_data import is_fit, posterior_of
 
@@ -15,43 +17,34 @@ Table = dict[str, np.ndarray]
 
 
 def as_table(source: Any) -> Table:
-    """Read a dict of arrays, a DataFrame, a structured array, a Dataset, or the posterior of a fit."""
-    if is_fit(source):
-        source = posterior_of(source)
-    if isinstance(source, xr.Dataset):
-        source = _columns_of(source)
-    elif isinstance(source, np.ndarray) and source.dtype.names:
-        source = {name: source[name] for name in source.dtype.names}
-    elif not isinstance(source, Mapping | pd.DataFrame):
-        raise InputError(
-            f"a {type(source).__name__} is not a table. Name its columns, as in {{'theta': samples}}, or pass a "
-            "DataFrame, a structured array, a Dataset, an InferenceData or an MCMC."
-        )
-    names = distinct(source.keys(), "column")
-    table = {name: _as_column(name, values) for name, (_, values) in zip(names, source.items(), strict=True)}
+    """Read any table that `Catalog` takes, less its warm-up."""
+    table = {name: as_column(name, values) for name, values in columns_in(source).items()}
     lengths = {name: len(column) for name, column in table.items()}
     if len(set(lengths.values())) > 1:
         raise InputError(f"its columns differ in length: {lengths}. Each needs one row per sample, on its first axis.")
     if not any(lengths.values()):
         raise InputError("it has no samples. Leave it out, or check what it was read from.")
-    return table
+    return without_warm_up(table)
 
 
-def split_events(dataset: xr.Dataset) -> list[tuple[Any, Table]]:
-    """The tables along a Dataset's ``event`` dimension, less the rows of NaN that pad shorter events."""
-    if "event" not in dataset.dims:
-        raise InputError(f"A Dataset of events needs an 'event' dimension; this one has {listing(dataset.dims)}.")
-    columns = _columns_of(dataset, leading=("event",))
-    floats = [x for name, x in columns.items() if x.dtype.kind == "f" and dataset[name].ndim > 1]
-    ragged = [x for x in floats if np.isnan(x).any()]
-    events = []
-    for position, name in enumerate(dataset["event"].values):
-        rows = slice(None)
-        if ragged:
-            filled = np.any([~np.isnan(x[position]).reshape(x.shape[1], -1).all(1) for x in floats], axis=0)
-            rows = slice(len(np.trim_zeros(filled, "b")))
-        events.append((name, {column: values[position, rows] for column, values in columns.items()}))
-    return events
+def columns_in(source: Any) -> dict[str, Any]:
+    """A table's columns by name, each still in its own library's form."""
+    if is_fit(source) or isinstance(source, xr.DataArray):
+        source = posterior_of(source)
+    if isinstance(source, xr.Dataset):
+        return columns_along(source)
+    if hasattr(source, "colnames"):  # astropy
+        source = {name: source[name] for name in source.colnames}
+    elif isinstance(source, np.ndarray) and source.dtype.names:
+        source = {name: source[name] for name in source.dtype.names}
+    elif hasattr(source, "to_pandas"):  # Arrow and Polars
+        source = source.to_pandas()
+    if not isinstance(source, Mapping | pd.DataFrame):
+        raise InputError(
+            f"a {type(source).__name__} is not a table. Name its columns, as in {{'theta': samples}}, or pass a "
+            "DataFrame, an astropy Table, a structured array, a Dataset, an InferenceData or an MCMC."
+        )
+    return dict(zip(distinct(source.keys(), "column"), (values for _, values in source.items()), strict=True))
 
 
 def distinct(names: Iterable[Any], noun: str) -> list[str]:
@@ -90,7 +83,8 @@ def refuse_rows(bad: np.ndarray, problem: str, advice: str) -> None:
         raise InputError(f"{problem} in {len(rows)} of {len(bad)} rows, first in row {rows[0]}. {advice}")
 
 
-def _columns_of(dataset: xr.Dataset, leading: tuple[str, ...] = ()) -> Table:
+def columns_along(dataset: xr.Dataset, leading: tuple[str, ...] = ()) -> Table:
+    """Each variable by the ``leading`` dimensions and then by sample."""
     dims = [dim for dim in dataset.dims if dim not in leading]
     sample_dims: list[Any] = [dim for dim in ("chain", "draw") if dim in dims] or [d for d in dims if d == "sample"]
     if not sample_dims:
@@ -107,15 +101,19 @@ def _columns_of(dataset: xr.Dataset, leading: tuple[str, ...] = ()) -> Table:
     return columns
 
 
-def _as_column(name: str, values: Any) -> np.ndarray:
+def as_column(name: str, values: Any) -> np.ndarray:
+    """An array with NaN for any missing number."""
     if np.ma.is_masked(values):
-        values = values.astype(float).filled(np.nan)
+        values = values.astype(float).filled(np.nan) if is_numeric(values) else values.filled("")
     try:
         column = np.asarray(values)
     except ValueError as error:
         raise InputError(f"the rows of column {name!r} differ in shape.") from error
     if not column.ndim:
         raise InputError(f"column {name!r} is a single value. A value per event belongs in covariates=.")
+    if column.dtype == object and column.size and isinstance(column.flat[0], np.ndarray | list):
+        with suppress(ValueError):  # Cells of unequal length are left as they are.
+            column = np.stack(list(column))
     if column.dtype == object and pd.api.types.infer_dtype(column.ravel()) in _NUMBERS:
         column = np.where(pd.isna(column), np.nan, column).astype(float)
     # netCDF has no half or extended precision, and JAX no foreign byte order.

@@ -46,7 +46,7 @@ _analysis = _together(
     option("--distance-prior", multiple=True, metavar="[EVENT=]KIND", help="With --gw: euclidean or source_frame."),
     option("--cosmology", metavar="NAME", help="With --gw. The default is Planck15_LAL."),
     option("--label", multiple=True, help="The analysis to read from each file. Repeat it, in order of preference."),
-    option("--weights-column", metavar="NAME", help="A column of the samples' own weights."),
+    option("--weights-column", metavar="NAME", help="A column of the samples' own weights, or '' for none."),
     option("--event-column", metavar="NAME", help="The column that names the events in a long table."),
     option("--rename", multiple=True, metavar="OLD=NEW", help="Rename a column. Repeat it."),
     option(
@@ -82,6 +82,7 @@ def demo(**options: Any) -> None:
 @main.command()
 @option("--posterior", multiple=True, required=True, help="The population's fit. Repeat it for each CmdStan chain.")
 @_analysis
+@option("--posterior-weights", metavar="NAME", help="A column of the fit's own weights, or '' for none.")
 @option("--new-event", multiple=True, metavar="NAME", help="An event that the fit did not include. Repeat it.")
 @option("--column", multiple=True, metavar="NAME", help="Store only these columns, besides the parameters.")
 @option("--draws", type=click.IntRange(1), help="Use this many hyper draws of each chain, evenly spaced.")

@@ -6,7 +6,8 @@ import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, Literal
 
 from numpyro import distributions as dist
 
@@ -24,12 +25,28 @@ _READING_FLAGS = ("distance_prior", "cosmology", "label", "weights_column", "eve
 
 
 def check_output(path: Path, force: bool, inputs: Sequence[Any] = ()) -> None:
-    """Refuse, before any work, an output that cannot or should not be written."""
+    """Refuse, before any work, an output that cannot or should not be written. Imported code is an input too."""
     check_writable(path)
-    if path.exists() and inputs and any(file.exists() and path.samefile(file) for file in list_files(inputs)):
-        raise InputError(f"{path} is one of the inputs. Choose another --output.")
-    if path.exists() and not force:
+    if not path.exists():
+        return
+    code = [vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+    if any(Path(file).exists() and path.samefile(file) for file in (*inputs, *code) if file):
+        raise InputError(f"{path} is one of the inputs, which not even --force replaces. Choose another --output.")
+    if not force:
         raise InputError(f"{path} exists. Choose another --output, or pass --force to replace it.")
+
+
+def input_files(options: dict[str, Any]) -> list[str]:
+    """Every file that the options of `run` or `fit` name."""
+    scripts = [options[key].rpartition(":")[0] for key in ("model", "selection", "log_prior_function") if options[key]]
+    named = [*options["event_files"], *options.get("posterior", ()), options["injections"]]
+    files = list_files([*filter(None, named), *(script for script in scripts if script.endswith(".py"))])
+    return [str(file.absolute()) for file in files]
+
+
+def column_or_none(option: str | None) -> str | Literal[False] | None:
+    """An option that names a column, where the empty name says that there is none."""
+    return False if option == "" else option
 
 
 def load_object(spec: str) -> Any:
@@ -58,30 +75,35 @@ def catalog_source(options: dict[str, Any]) -> dict[str, Any]:
     if sum(bool(source[key]) for key in _PRIOR_FLAGS) != 1:
         flags = ", ".join("--" + key.replace("_", "-") for key in _PRIOR_FLAGS)
         raise InputError(f"Say which prior the samples were drawn under, with exactly one of {flags}.")
-    for key in ("weights_column", "event_column", "rename") if source["gw"] else ("distance_prior", "cosmology"):
+    for key in ("event_column", "rename") if source["gw"] else ("distance_prior", "cosmology"):
         if source[key]:
             raise InputError(f"--{key.replace('_', '-')} {'does not go with' if source['gw'] else 'needs'} --gw.")
-    return source | {"files": [str(file.absolute()) for file in list_files(options["event_files"])]}
+    files = [str(file.absolute()) for file in list_files(options["event_files"])]
+    return source | {"files": files, "other_inputs": sorted(set(input_files(options)) - set(files))}
 
 
 def open_catalog(source: dict[str, Any]) -> Catalog:
     """Read the events that `catalog_source` describes."""
-    label = list(source["label"]) or None
+    label, weights = list(source["label"]) or None, column_or_none(source["weights_column"])
     if source["gw"]:
         by_event = _pairs([text for text in source["distance_prior"] if "=" in text], "--distance-prior")
         others = [text for text in source["distance_prior"] if "=" not in text]
         if len(others) > 1 or (others and by_event):
             raise InputError("Give --distance-prior once, or as EVENT=KIND for each event that needs it.")
         return gw.read_events(
-            source["files"], label=label, distance_prior=others[0] if others else by_event, **_cosmology(source)
+            source["files"],
+            label=label,
+            weights=weights,
+            distance_prior=others[0] if others else by_event,
+            **_cosmology(source),
         )
     factors = {name: _distribution(text) for name, text in _pairs(source["prior"], "--prior").items()}
     return read_catalog(
         source["files"],
         label=label,
-        event_column=False if source["event_column"] == "" else source["event_column"],
+        event_column=column_or_none(source["event_column"]),
         rename=_pairs(source["rename"], "--rename"),
-        weights=source["weights_column"],
+        weights=weights,
         prior=FLAT if source["flat_prior"] else factors or source["prior_column"],
         log_prior=load_object(spec) if (spec := source["log_prior_function"]) else source["log_prior_column"],
     )

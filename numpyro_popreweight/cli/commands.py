@@ -14,19 +14,27 @@ import pandas as pd
 
 import numpyro_popreweight as pr
 
-from ..errors import InputError, require
-from ..inference_data import container, group, groups_of, posterior_of
+from ..errors import InputError, listing, require
+from ..inference_data import Result, container, group, groups_of, posterior_of
 from ..io.disk import list_files, replacing
+from ..results.fit_trouble import RESAMPLED_BY
 from ..results.groups import FIGURES
-from .arguments import catalog_source, check_output, load_object, open_catalog, open_selection
+from .arguments import (
+    catalog_source,
+    check_output,
+    column_or_none,
+    input_files,
+    load_object,
+    open_catalog,
+    open_selection,
+)
 
 _SOURCE = "catalog_source"
 
 
 def run(**options: Any) -> None:
     """Reweight and save."""
-    check_output(options["output"], options["force"], options["event_files"])
-    source, model = catalog_source(options), load_object(options["model"])
+    source, model = _begin(options)
     catalog, idata = open_catalog(source), pr.read_posterior(options["posterior"])
     if options["draws"]:
         kept = np.unique(np.linspace(0, posterior_of(idata).sizes["draw"] - 1, options["draws"]).round().astype(int))
@@ -47,16 +55,21 @@ def run(**options: Any) -> None:
             executor=executor,
             parameters=options["parameter"] or None,
             columns=options["column"] or None,
+            posterior_weights=column_or_none(options["posterior_weights"]),
         )
+    check_output(options["output"], True)  # By now the model's own modules are imported.
     _save_with_source(result, source, options["output"])
+    if weights := group(result, FIGURES).attrs["sample_weights"]:
+        click.echo(f"The events' samples were weighted by their column {listing(weights.splitlines())}.")
+    if weights := posterior_of(result).attrs.get(RESAMPLED_BY):
+        click.echo(f"The fit's draws were resampled by their column {weights!r}.")
     output = shlex.quote(str(options["output"]))
     click.echo(f"Reweighted {len(catalog)} events into {output}. Next: popreweight report {output}")
 
 
 def fit(**options: Any) -> None:
     """Fit and save."""
-    check_output(options["output"], options["force"], options["event_files"])
-    source, model = catalog_source(options), load_object(options["model"])
+    source, model = _begin(options)
     idata = pr.fit(
         model,
         open_catalog(source),
@@ -66,6 +79,7 @@ def fit(**options: Any) -> None:
         parameters=options["parameter"] or None,
         **{key: options[key] for key in ("num_warmup", "num_samples", "num_chains", "rate")},
     )
+    check_output(options["output"], True)
     pr.save(idata, options["output"])
     scalars = posterior_of(idata).drop_dims(set(posterior_of(idata).dims) - {"chain", "draw"}).to_dataframe()
     if len(scalars.columns):
@@ -75,10 +89,7 @@ def fit(**options: Any) -> None:
 
 def summary(result: Path, event_files: tuple[str, ...], prob: float, output: Path | None, force: bool) -> None:
     """Print the summary, and save it if asked."""
-    if output:
-        check_output(output, force, [result, *event_files])
-    idata = pr.load(result)
-    catalog = _catalog_of(idata, event_files)
+    idata, catalog = _reopen(result, event_files, output, force)
     if catalog is None:
         click.echo("From the draws alone. Give the event files for the shifts and for less noise.", err=True)
     table, events = pr.summary(idata, catalog, prob), pr.diagnose(idata)
@@ -87,14 +98,12 @@ def summary(result: Path, event_files: tuple[str, ...], prob: float, output: Pat
         click.echo(f"Warning: {name}: {event.reason}. {event.advice}", err=True)
     if output:
         with replacing(output) as temporary:
-            table.to_csv(temporary)
+            table.rename(index=_as_text).to_csv(temporary)
 
 
 def report(result: Path, event_files: tuple[str, ...], prob: float, output: Path, force: bool) -> None:
     """Write the page."""
-    check_output(output, force, [result, *event_files])
-    idata = pr.load(result)
-    catalog = _catalog_of(idata, event_files)
+    idata, catalog = _reopen(result, event_files, output, force)
     if catalog is None:
         raise InputError(f"{result} was not made by `popreweight run`, so give its event files after it.")
     pr.report(idata, catalog, output, prob=prob)
@@ -138,6 +147,12 @@ def demo(output: Path, force: bool, seed: int) -> None:
     click.echo(f"\nWrote {', '.join(files)} in {output}/")
 
 
+def _begin(options: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """Where the events come from, and the model."""
+    check_output(options["output"], options["force"], input_files(options))
+    return catalog_source(options), load_object(options["model"])
+
+
 def _is_demo(path: Path) -> bool:
     try:
         return "demo" in pr.load(path).attrs
@@ -146,8 +161,6 @@ def _is_demo(path: Path) -> bool:
 
 
 _PLAIN_FILES = {"gw": False, "label": [], "event_column": None, "rename": [], "weights_column": None}
-# Summaries do not need the prior, and a result file must never be able to make code run.
-_NO_PRIOR = {"flat_prior": True, "prior": [], "log_prior_function": None, "log_prior_column": None}
 
 
 def _save_with_source(idata: Any, source: dict[str, Any], path: Path) -> None:
@@ -156,13 +169,28 @@ def _save_with_source(idata: Any, source: dict[str, Any], path: Path) -> None:
     pr.save(container(groups, idata), path)
 
 
-def _catalog_of(idata: Any, event_files: tuple[str, ...]) -> Any:
-    """The catalog behind a result, or None if nothing says where it is."""
+def _reopen(result: Path, event_files: tuple[str, ...], output: Path | None, force: bool) -> tuple[Result, Any]:
+    """A result, and the catalog behind it or None if nothing says where that is."""
+    idata = pr.load(result)
     source = json.loads(group(idata, FIGURES, "Pass the output of `popreweight run`").attrs.get(_SOURCE, "{}"))
-    files = list_files(event_files) if event_files else [Path(file) for file in source.get("files", ())]
+    remembered = [Path(file) for file in source.get("files", ())]
+    files = list_files(event_files) if event_files else remembered
+    if output:
+        check_output(output, force, [result, *files, *remembered, *source.get("other_inputs", ())])
     if not event_files and (gone := [file for file in files if not file.exists()]):
         raise InputError(f"The event file {gone[0]} has moved. Give the event files after the result.")
-    return open_catalog(_PLAIN_FILES | source | _NO_PRIOR | {"files": files}) if files else None
+    return idata, open_catalog(_PLAIN_FILES | source | _without_code(source) | {"files": files}) if files else None
+
+
+def _without_code(source: dict[str, Any]) -> dict[str, Any]:
+    """Only the names that a prior gave to columns. Summaries need no more, and a result must never make code run."""
+    factors = [f"{text.partition('=')[0]}=flat" for text in source.get("prior", ())]
+    columns = {key: source.get(key) for key in ("prior_column", "log_prior_column")}
+    return columns | {
+        "prior": factors,
+        "flat_prior": not (factors or any(columns.values())),
+        "log_prior_function": None,
+    }
 
 
 @contextmanager
@@ -172,6 +200,11 @@ def _cluster(address: str | None) -> Iterator[Executor | None]:
         return
     with require("distributed", "dask").Client(address, set_as_default=False) as client:
         yield client.get_executor(pure=False)
+
+
+def _as_text(name: str) -> str:
+    """A name that a spreadsheet will not take for a formula."""
+    return f"'{name}" if name.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else name
 
 
 def _show(table: pd.DataFrame) -> None:

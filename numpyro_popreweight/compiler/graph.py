@@ -46,7 +46,7 @@ class Node:
         self.op = primitive.name if primitive else ""
         self.inputs: frozenset[Input] = frozenset([name] if name else []).union(*(x.inputs for x in operands))
         self.kinds = frozenset(kind for kind, _ in self.inputs)
-        self._settings = like._settings if like else _digest(self._what_it_does())
+        self._settings: bytes = like._settings if like else _digest(self._what_it_does())
         self.digest = _digest(
             (f"{self.shape} {self.dtype} {name} {self.op} {result}", value, self._settings, self.operands)
         )

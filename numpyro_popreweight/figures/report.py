@@ -19,7 +19,7 @@ from ..catalog.catalog import Catalog
 from ..inference_data import Result, group, posterior_of
 from ..io.disk import PathLike, replacing
 from ..results.diagnostics import event_table
-from ..results.fit_trouble import fit_warnings
+from ..results.fit_trouble import RESAMPLED_BY, fit_warnings
 from ..results.groups import FIGURES, derived_names, parameters_of
 from ..results.predictive_check import PredictiveCheck
 from ..results.summaries import summary
@@ -88,6 +88,7 @@ def report(
             left_out=len(events) - len(shown),
             pictures=_pictures(idata, catalog, events, parameters[:_MOST_PARAMETERS], prob, check),
             about=group(idata, FIGURES).attrs,
+            resampled_by=posterior.attrs.get(RESAMPLED_BY),
             num_draws=posterior.sizes["chain"] * posterior.sizes["draw"],
             percent=f"{prob:.0%}",
         )

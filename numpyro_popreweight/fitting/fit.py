@@ -92,7 +92,7 @@ def fit(
                 likelihood, key, num_warmup, num_samples, num_chains, progress, dict(nuts_options or {})
             )
         except nuts.NoStartingPoint as failure:
-            raise _no_start(likelihood, catalog, jax.tree.map(np.asarray, failure.args[0])) from None
+            raise _no_start(likelihood, jax.tree.map(np.asarray, failure.args[0])) from None
         hyper, terms, stats = draws
         near_cut = float(np.mean(np.asarray(cuts.closeness(terms)) > 0.5))
 
@@ -146,9 +146,9 @@ def _error_concerns(terms: Evaluation, catalog: Catalog, cuts: Cuts, near_cut: f
         yield f"The log-likelihood is noisy: its median variance is {np.median(total):.1f} (limit 1). {remedy}"
 
 
-def _no_start(likelihood: Likelihood, catalog: Catalog, hyper: dict[str, np.ndarray]) -> InputError:
+def _no_start(likelihood: Likelihood, hyper: dict[str, np.ndarray]) -> InputError:
     """Find out which event keeps the likelihood from being finite."""
-    population, count = likelihood.population, len(next(iter(hyper.values())))
+    population, catalog, count = likelihood.population, likelihood.catalog, len(next(iter(hyper.values())))
     tables = list(weighed_tables(population, catalog, likelihood.selection))
     sweeper = Sweeper(population.density, hyper, count, [len(samples.log_base) for samples, _ in tables])
     empty = {}

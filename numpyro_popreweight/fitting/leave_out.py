@@ -7,7 +7,7 @@ import xarray as xr
 
 from ..catalog.catalog import as_names
 from ..errors import InputError, listing, warn
-from ..inference_data import SAMPLE_DIMS, Result, container, groups_of, pareto_k, posterior_of
+from ..inference_data import Result, at_draws, container, groups_of, pareto_k, posterior_of
 from ..numerics.streams import RngKey, seed_of, stream
 from ..numerics.weighted import kish, normalised, systematic
 from ..results.diagnostics import resampling_concern
@@ -58,13 +58,10 @@ def leave_out(idata: Result, events: Sequence[str], rng_key: RngKey = 0) -> Resu
     if not names:
         raise InputError("Name at least one event to leave out.")
     weights = normalised(np.sum([fitted.log_selection - fitted.log_evidence[name] for name in names], axis=0))
-    shape = tuple(posterior.sizes[dim] for dim in SAMPLE_DIMS)
-    chosen = np.unravel_index(systematic(stream(seed_of(rng_key), "leave_out"), weights).reshape(shape), shape)
+    chosen = systematic(stream(seed_of(rng_key), "leave_out"), weights)
 
     def resampled(dataset: xr.Dataset) -> xr.Dataset:
-        indexers = {dim: xr.Variable(("c", "d"), index) for dim, index in zip(SAMPLE_DIMS, chosen, strict=True)}
-        picked = aligned(dataset, posterior).drop_vars(SAMPLE_DIMS).isel(indexers).rename(c="chain", d="draw")
-        return picked.assign_coords({dim: posterior[dim].values for dim in SAMPLE_DIMS})
+        return at_draws(aligned(dataset, posterior), chosen)
 
     kept = {name: resampled(groups[name]).drop_sel(event=names) for name in ("log_likelihood", FIT) if name in groups}
     ess, k, inherited = kish(weights), pareto_k(weights), fit_warnings(idata)

@@ -92,6 +92,7 @@ class Likelihood:
             raise InputError(f"cuts= takes Cuts(max_variance=...), or Cuts() for none; not {cuts!r}.")
         population = model.read(Layout.of(catalog), None)
         assert population.hyperprior is not None
+        self.catalog = catalog = catalog._settled(population.names)
         self.hyperprior, self.selection, self.rate, self.cuts = population.hyperprior, selection, rate, cuts
         # A sampler may be tracing the model that this is for.
         with jax.ensure_compile_time_eval():

@@ -1,20 +1,28 @@
 """Catalogs and injections from files."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ..bookkeeping import counters
 from ..catalog.catalog import Catalog
 from ..catalog.injections import Injections
-from ..catalog.tables import Table, as_table, distinct, split_events
-from ..errors import InputError, listing
+from ..catalog.surveys import Survey, has_blocks, split_cells, split_events, split_table
+from ..catalog.tables import Table, as_table, columns_in, distinct
+from ..errors import InputError
 from .contents import Label, read_contents
 from .disk import PathLike, Paths, named_files, reading, unchanged
+
+_IDENTIFIER = re.compile(
+    r"(^|[\W_]|obj|object|source|subj|subject|target)id$|^(subject|patient|object|source|star)$", re.I
+)
+_LONGEST_VECTOR = 16
 
 
 def read_catalog(
@@ -25,7 +33,7 @@ def read_catalog(
     rename: Mapping[str, str] | None = None,
     **catalog_options: Any,
 ) -> Catalog:
-    """Read events from delimited text, netCDF, HDF5, npz, JSON, bilby or PESummary files.
+    """Read events from delimited text, netCDF, HDF5, npz, JSON, Parquet, FITS, bilby or PESummary files.
 
     Parameters
     ----------
@@ -34,9 +42,10 @@ def read_catalog(
         and a large catalog's files are read again when they are needed. A single file may hold all the events.
     event_column
         The column that names the events in a long table. One called ``event`` is found by itself in a single file.
-        False says that the file is one event.
+        For arrays by (event, sample), it is the array of names, or ``"event"`` if there is none. False says that
+        the file is one event.
     label
-        Which analysis to read, where a file has several. From a list, the first that the file has.
+        Which analysis or FITS table to read, where a file has several. From a list, the first that the file has.
     rename
         New names for columns, by their names in the files.
     **catalog_options
@@ -56,27 +65,27 @@ def read_catalog(
     (['a', 'b'], [1.2, 0.9])
     """
     files = named_files(paths)
-    named = [name for key in ("prior", "log_prior", "weights") if isinstance(name := catalog_options.get(key), str)]
-    named += list(prior) if isinstance(prior := catalog_options.get("prior"), Mapping) else []
-    read = partial(_read_events, label=label, rename=rename or {}, named=named)
-    if event_column or (event_column is None and len(files) == 1):
-        events = [event for name, path in files.items() for event in read(path, name, event_column, alone=True)]
-        return Catalog(
-            dict(zip(distinct((name for name, _ in events), "event"), (x for _, x in events), strict=True)),
-            **catalog_options,
-        )
+    named = _named(catalog_options)
+    read = partial(_read_events, event_column=event_column, label=label, rename=rename or {}, named=named)
+    if len(files) == 1:
+        ((name, path),) = files.items()
+        found = read(path, alone=True)
+        return Catalog(found if isinstance(found, Survey) else {name: found}, **catalog_options)
+    if event_column:
+        events = [event for path in files.values() for event in cast(Survey, read(path))]
+        names = distinct((name for name, _ in events), "event")
+        return Catalog(dict(zip(names, (table for _, table in events), strict=True)), **catalog_options)
 
-    def load(path: Path, name: str) -> Table:
-        events = read(path, name, event_column, alone=False)
-        if len(events) > 1:
+    def load(path: Path) -> Table:
+        if not isinstance(found := read(path), Survey):
+            return found
+        if len(found.names) > 1:
             raise InputError(
-                f"{path} holds {len(events)} events. To read several such files, pass event_column='event'."
+                f"{path} holds {len(found.names)} events. To read several such files, pass event_column='event'."
             )
-        return events[0][1]
+        return next(iter(found))[1]
 
-    return Catalog(
-        {name: unchanged(path, partial(load, path, name)) for name, path in files.items()}, **catalog_options
-    )
+    return Catalog({name: unchanged(path, partial(load, path)) for name, path in files.items()}, **catalog_options)
 
 
 def read_injections(
@@ -113,62 +122,61 @@ def read_injections(
         total = contents.scalars.get("total") if total is None else total
         if total is None:
             raise InputError("it does not say how many injections were generated. Pass total= (--injections-total).")
-        return Injections(_renamed(as_table(contents.samples), rename or {}, []), total=total, **options)
+        return Injections(_renamed(as_table(contents.samples), rename or {}, _named(options)), total=total, **options)
 
 
 def _read_events(
     path: Path,
-    name: str,
-    event_column: str | Literal[False] | None,
     *,
-    alone: bool,
+    event_column: str | Literal[False] | None,
     label: Label,
     rename: Mapping[str, str],
     named: list[str],
-) -> list[tuple[Any, Table]]:
-    column = "event" if event_column is None else event_column
+    alone: bool = False,
+) -> Survey | Table:
+    """A file's events, or its one table."""
+    column = "event" if event_column is None else event_column or ""
     with reading(path):
-        samples = read_contents(path, label, column or None).samples
+        samples = read_contents(path, label, column).samples
         if isinstance(samples, xr.Dataset) and column in samples.dims:
-            along = samples if column == "event" else samples.rename({column: "event"})
-            return [(event, _renamed(table, rename, named)) for event, table in split_events(along)]
-        table = _renamed(as_table(samples), rename, [*named, column or ""])
-        if column in table:
-            return _split_rows(table, column)
-        if event_column:
-            raise InputError(f"there is no column {event_column!r} to name the events. It has {listing(table)}.")
-        labels = [
-            key
-            for key, x in table.items()
-            if x.dtype.kind in "OUS" and x.ndim == 1 and 1 < len(set(map(str, x))) <= len(x) / 2
-        ]
-        if alone and labels:
-            raise InputError(
-                f"column {labels[0]!r} may name several events. If so, pass event_column={labels[0]!r} "
-                "(--event-column); if the file is one event, pass event_column=False (--event-column '')."
-            )
-    return [(name, table)]
+            survey = split_events(samples if column == "event" else samples.rename({column: "event"}))
+            return replace(survey, table=_renamed(survey.table, rename, named))
+        columns = _renamed(columns_in(samples), rename, [*named, column])
+        if column == event_column == "event" and column not in columns and has_blocks(columns):
+            return split_cells(columns)
+        if event_column or column in columns:
+            return split_table(columns, column)
+        table = as_table(columns)
+        if event_column is None:
+            _refuse_if_several(table, alone, has_axes=isinstance(samples, xr.Dataset) and "draw" in samples.dims)
+        return table
 
 
-def _split_rows(table: Table, column: str) -> list[tuple[Any, Table]]:
-    codes, names = pd.factorize(table[column])
-    if (unnamed := (codes < 0) | np.isin(codes, np.flatnonzero(names.astype(str) == ""))).any():
-        raise InputError(f"column {column!r} is empty in data row {unnamed.argmax() + 1}. Every row needs its event.")
-    if len({str(name).casefold() for name in names}) < len(names):
-        twins = names[pd.Index(names.astype(str)).str.casefold().duplicated(keep=False)]
-        raise InputError(f"the events {listing(twins)} differ only in letter case. Spell each one way, or rename them.")
-    if str(names[-1]).casefold() in ("total", "sum", "mean", "average") and np.sum(codes == codes[-1]) == 1:
+def _refuse_if_several(table: Table, alone: bool, has_axes: bool) -> None:
+    """Refuse to take for one event a table that looks like a survey."""
+    one_event = "if the file is one event, pass event_column=False (--event-column '')."
+    if not has_axes and has_blocks(table, longer_than=_LONGEST_VECTOR):
+        shapes = {name: x.shape for name, x in table.items()}
         raise InputError(
-            f"its last row, {names[-1]!r}, looks like a spreadsheet's summary and not an event. Delete it."
+            f"its arrays, of shapes {shapes}, may go by (event, sample). If so, pass event_column='event' "
+            f"(--event-column), or the name of the array that names the events; {one_event}"
         )
-    groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return [
-        (name, {key: x[rows] for key, x in table.items() if key != column})
-        for name, rows in zip(names, groups, strict=True)
-    ]
+    for name, x in table.items() if alone else ():
+        is_label = x.dtype.kind in "OUS" or (x.dtype.kind in "iu" and _IDENTIFIER.search(name))
+        if is_label and x.ndim == 1 and not counters({name: x}) and 1 < len(pd.unique(x.astype(str))) <= len(x) / 2:
+            raise InputError(
+                f"column {name!r} may name several events. If so, pass event_column={name!r} (--event-column); "
+                + one_event
+            )
 
 
-def _renamed(table: Table, rename: Mapping[str, str], named: list[str]) -> Table:
+def _renamed(table: dict[str, Any], rename: Mapping[str, str], named: list[str]) -> dict[str, Any]:
     spelling = {name.casefold(): name for name in named if name not in table}
     names = distinct((rename.get(name) or spelling.get(name.casefold(), name) for name in table), "column")
     return dict(zip(names, table.values(), strict=True))
+
+
+def _named(options: Mapping[str, Any]) -> list[str]:
+    """The columns that the options name."""
+    named = [name for key in ("prior", "log_prior", "weights") if isinstance(name := options.get(key), str)]
+    return named + (list(prior) if isinstance(prior := options.get("prior"), Mapping) else [])

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from ..catalog.tables import Table, as_table
-from ..errors import InputError, listing
+from ..catalog.tables import Table, as_table, columns_in, distinct
+from ..errors import InputError, listing, require
+from ..inference_data import dataset_of
 from .disk import HDF5_SUFFIXES
-from .netcdf import read_tree
-from .text import read_text
+from .header import MISSING
+from .netcdf import groups_in, read_tree
+from .stan import warm_up_rows
+from .text import as_numbers, read_text
 
 Label = str | Sequence[str] | None
 
@@ -22,46 +26,77 @@ Label = str | Sequence[str] | None
 class Contents(NamedTuple):
     """A file's samples, and what it says about them."""
 
-    samples: Table | xr.Dataset
+    samples: Mapping[str, Any] | xr.Dataset
+    """Anything that `as_table` reads."""
     label: str = ""
     priors: Mapping[str, Any] = {}
     """By parameter: bilby's description, as a dict or as text."""
     scalars: Mapping[str, Any] = {}
-    comments: Sequence[str] = ()
 
 
 def read_contents(path: Path, label: Label = None, label_column: str | None = None, usual_label: str = "") -> Contents:
-    """Read a file by its extension.
+    """Read a file by its extension. ``label_column`` is left as text.
 
     ``label`` chooses among several analyses: the first one that the file has. With none, ``usual_label`` does.
     """
     suffix = Path(path.name.removesuffix(".gz")).suffix.lower()
     if is_netcdf(path):
         tree = read_tree(path)
-        return Contents(
-            tree["posterior"].to_dataset() if "posterior" in tree.children else _with_event_dimension(tree.to_dataset())
-        )
+        is_fit = "posterior" in tree.children
+        return Contents(groups_in(tree)["posterior"] if is_fit else _with_event_dimension(tree.to_dataset()))
     if suffix in HDF5_SUFFIXES:
         with h5py.File(path) as file:
             return _from_tree(file, label, usual_label)
     if suffix == ".json":
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            tree = json.load(file)
-        if not isinstance(tree, dict):
-            raise InputError(
-                "a JSON file must be a bilby or PESummary result, or an object with a list for each column."
-            )
-        return _from_tree(tree, label, usual_label)
+        return _from_json(path, label, label_column, usual_label)
     if suffix in (".npz", ".npy"):
         arrays = np.load(path, allow_pickle=False)
         if isinstance(arrays, np.ndarray):
-            return Contents(as_table(arrays))
+            return Contents(columns_in(arrays))
         with arrays:
             return _from_tree(dict(arrays), label, usual_label)
-    if suffix in (".xlsx", ".xls", ".ods", ".parquet"):
+    if suffix in (".parquet", ".pq"):
+        frame = require("pyarrow.parquet", "parquet").read_table(path).to_pandas()
+        return Contents(columns_in(frame.reset_index() if any(frame.index.names) else frame))
+    if suffix in (".fits", ".fit", ".fts"):
+        return _from_fits(path, label)
+    if suffix in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{suffix} files are not read. Save it as CSV.")
-    text = read_text(path, label_column)
-    return Contents(text.table, comments=text.comments)
+    columns, comments = read_text(path, label_column)
+    warm_up = warm_up_rows(comments, len(next(iter(columns.values()))))
+    return Contents({name: x[warm_up:] for name, x in columns.items()})
+
+
+def _from_json(path: Path, label: Label, label_column: str | None, usual_label: str) -> Contents:
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        tree = json.load(file)
+    if isinstance(tree, list) and tree and all(isinstance(row, dict) for row in tree):
+        tree = pd.DataFrame(tree).to_dict("list")
+    if not isinstance(tree, dict):
+        raise InputError("JSON must be a sampler's result, a list for each column or an object for each row.")
+    if "posterior" in tree and tree.keys() & {"posterior_attrs", "dims"}:  # ArviZ
+        return Contents(dataset_of(tree["posterior"]))
+    contents = _from_tree(tree, label, usual_label)
+    columns = columns_in(contents.samples)
+    for name, x in columns.items():
+        if x.dtype.kind in "OU" and x.ndim == 1 and name.casefold() != (label_column or "").casefold():
+            cells = pd.Series(x, dtype=object)
+            columns[name] = as_numbers(name, cells.mask(cells.isin(MISSING)))
+    return contents._replace(samples=columns)
+
+
+def _from_fits(path: Path, label: Label) -> Contents:
+    fits, table = require("astropy.io.fits", "fits"), require("astropy.table", "fits")
+    with fits.open(path, memmap=False) as file:
+        tables = [unit for unit in file if isinstance(unit, fits.BinTableHDU | fits.TableHDU)]
+        if not tables:
+            raise InputError("it holds no table.")
+        names = distinct((unit.name or file.index(unit) for unit in tables), "table")
+        label = _choose(names, label, "")
+        try:
+            return Contents(columns_in(table.Table.read(tables[names.index(label)], unit_parse_strict="silent")), label)
+        except TypeError as error:  # As astropy reports a file that is cut short.
+            raise EOFError(error) from error
 
 
 def is_netcdf(path: Path) -> bool:
@@ -141,7 +176,7 @@ def _columns(group: Mapping[str, Any]) -> Contents:
     if not longest:
         raise InputError(f"it holds no samples in a known layout. It has {listing(group)}.")
     scalars = {name: x.item() for name, x in arrays.items() if x.size == 1 and (longest > 1 or not x.ndim)}
-    return Contents(as_table({name: x for name, x in arrays.items() if name not in scalars}), scalars=scalars)
+    return Contents({name: x for name, x in arrays.items() if name not in scalars}, scalars=scalars)
 
 
 def _text(value: Any) -> str:

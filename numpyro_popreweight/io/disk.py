@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import shutil
 import threading
 import uuid
 import zipfile
@@ -88,7 +89,7 @@ def unchanged(path: Path, load: Callable[[], Loaded]) -> Callable[[], Loaded]:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A temporary path, which takes the place of ``path`` once it is written whole."""
+    """A temporary path, which takes the place of ``path``, and its mode, once it is written whole."""
     target = Path(path).resolve()
     check_writable(target)
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -96,11 +97,23 @@ def replacing(path: PathLike) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
         temporary.replace(target)
-    except (OSError, RuntimeError) as error:  # netCDF reports a full disk as a RuntimeError.
-        raise OSError(f"Could not write {path}, which is left as it was. Is the disk full? ({error})") from error
+    except (OSError, RuntimeError) as error:
+        raise OSError(f"Could not write {path}, which is left as it was: {_cause(error, temporary)}") from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _cause(error: Exception, temporary: Path) -> str:
+    """HDF5 reports a full disk as it does any failure, so the system is asked by writing a little more."""
+    try:
+        with temporary.open("ab") as file:
+            file.write(bytes(2**20))
+    except OSError as refusal:
+        return f"{refusal.strerror}."
+    return str(error)
 
 
 def check_writable(path: Path) -> None:

@@ -1,16 +1,22 @@
 """Saving and loading results."""
 
+import json
+import re
+from collections.abc import Hashable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ..errors import InputError
-from ..inference_data import Fit, Result, container, groups_of
+from ..inference_data import Fit, Groups, Result, as_tree, container, groups_of
 from .disk import PathLike, reading, replacing
 
 FORMAT_VERSION = 2
-_VERSION_ATTRIBUTE = "popreweight_format"
+_VERSION_ATTRIBUTE, _NAMES_ATTRIBUTE = "popreweight_format", "popreweight_names"
+_UNSAVABLE = re.compile(r"^(?=[^\w\x80-\U0010ffff]|$)|[/\x00-\x1f\x7f]|(?<= )$")
 
 
 def save(idata: Fit, path: PathLike) -> None:
@@ -36,7 +42,7 @@ def save(idata: Fit, path: PathLike) -> None:
     groups = {name: _savable(dataset) for name, dataset in groups_of(idata).items()}
     root = xr.Dataset(attrs={**getattr(idata, "attrs", {}), _VERSION_ATTRIBUTE: FORMAT_VERSION})
     with replacing(path) as temporary:
-        xr.DataTree.from_dict({"/": _savable(root), **groups}).to_netcdf(temporary, engine="netcdf4")
+        as_tree(_savable(root), groups).to_netcdf(temporary, engine="netcdf4")
 
 
 def load(path: PathLike) -> Result:
@@ -61,7 +67,7 @@ def load(path: PathLike) -> Result:
     """
     with reading(Path(path)):
         tree = read_tree(Path(path))
-        return container(groups_of(tree), attrs=tree.attrs)
+        return container(groups_in(tree), attrs=tree.attrs)
 
 
 def read_tree(path: Path) -> xr.DataTree:
@@ -78,10 +84,36 @@ def read_tree(path: Path) -> xr.DataTree:
     return tree
 
 
+def groups_in(tree: xr.DataTree) -> Groups:
+    """A file's groups, with the names that netCDF could not hold put back."""
+    groups = groups_of(tree)
+    return {name: x.rename(json.loads(x.attrs.pop(_NAMES_ATTRIBUTE, "{}"))) for name, x in groups.items()}
+
+
 def _savable(dataset: xr.Dataset) -> xr.Dataset:
-    """netCDF's attributes are numbers and text, so anything else becomes text."""
-    dataset = dataset.drop_encoding()
-    dataset.attrs = {
-        name: value if np.asarray(value).dtype.kind in "iufU" else str(value) for name, value in dataset.attrs.items()
+    """netCDF holds numbers, times and text, under names that do not start with a symbol."""
+    dataset = dataset.reset_index([dim for dim in dataset.dims if isinstance(dataset.indexes.get(dim), pd.MultiIndex)])
+    variables = {
+        name: (x.dims, np.asarray(x).astype(str) if x.dtype.kind == "O" else x.data, _plain(x.attrs))
+        for name, x in dataset.variables.items()
     }
-    return dataset
+    names = {name: _legal(name) for name in (*dataset.variables, *dataset.dims) if _legal(name) != name}
+    record = {_NAMES_ATTRIBUTE: json.dumps({new: str(old) for old, new in names.items()})} if names else {}
+    return xr.Dataset(variables, attrs=_plain(dataset.attrs) | record).set_coords(list(dataset.coords)).rename(names)
+
+
+def _legal(name: Hashable) -> str:
+    return _UNSAVABLE.sub("_", str(name))
+
+
+def _plain(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+    """Attributes with anything but numbers and text, alone or in a list, turned into text."""
+
+    def is_plain(value: Any) -> bool:
+        items = list(np.atleast_1d(value)) if isinstance(value, np.ndarray) else value
+        items = items if isinstance(items, list | tuple) else [items]
+        return all(isinstance(x, str) for x in items) or all(
+            type(x) in (int, float) or isinstance(x, np.integer | np.floating) for x in items
+        )
+
+    return {_legal(name): value if is_plain(value) else str(value) for name, value in attrs.items()}

@@ -3,11 +3,13 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
+from ..bookkeeping import chain_column, counters, refuse_if_by_chain
 from ..catalog.tables import Table, as_table, is_numeric
 from ..errors import InputError
 from ..inference_data import Result, container, dataset_of, posterior_of
@@ -15,15 +17,15 @@ from .contents import Label, is_netcdf, read_contents
 from .disk import Paths, list_files, reading
 from .netcdf import load
 
-_WEIGHT_COLUMNS = {"weights", "log_weight", "log_weights", "logwt"}
 _ELEMENT = re.compile(r"(.+?)(?:\[(\d+(?:, ?\d+)*)\]|\.(\d+(?:\.\d+)*))")
 
 
 def read_posterior(path: Paths, *, label: Label = None) -> Result:
     """Read a population's fit.
 
-    It may be ArviZ netCDF, CmdStan CSV (without its warm-up), a bilby result, popsummary, flat HDF5, npz or a
-    table of text. Columns such as ``w[0]`` or Stan's ``w.1`` become arrays.
+    It may be ArviZ's netCDF or JSON, Stan's CSV, a bilby result, popsummary, or any table that `read_catalog` reads.
+    Warm-up is dropped, and a chain column splits the chains. Columns such as ``w[0]`` or Stan's ``w.1`` become arrays.
+    A column of weights stays a variable, which `reweight` resamples by.
 
     Parameters
     ----------
@@ -63,42 +65,21 @@ def read_posterior(path: Paths, *, label: Label = None) -> Result:
 
 def _read_chains(path: Path, label: Label) -> list[Table]:
     with reading(path):
-        contents = read_contents(path, label)
-        table = {name: x for name, x in as_table(contents.samples).items() if is_numeric(x)}
-        for name in table:
-            if name.casefold() in _WEIGHT_COLUMNS and table[name].ndim == 1 and np.ptp(table[name]) > 0:
-                raise InputError(
-                    f"its draws have unequal weights, in column {name!r}. Resample them to equal weights first."
-                )
-        size = len(next(iter(table.values()), ()))
+        samples, _, priors, scalars = read_contents(path, label)
+        table = as_table(samples)
+        size = len(next(iter(table.values())))
+        if isinstance(samples, xr.Dataset) and "chain" in samples.dims:
+            table["chain"] = np.arange(size) * samples.sizes["chain"] // size
+        refuse_if_by_chain(table)
+        chain = table[name] if (name := chain_column(table)) else np.zeros(size)
         pinned = {
-            n: x["kwargs"]["peak"]
-            for n, x in contents.priors.items()
-            if isinstance(x, dict) and "peak" in x.get("kwargs", ())
+            n: x["kwargs"]["peak"] for n, x in priors.items() if isinstance(x, dict) and "peak" in x.get("kwargs", ())
         }
-        fixed = {
-            name: np.full(size, x) for name, x in {**contents.scalars, **pinned}.items() if isinstance(x, int | float)
-        }
-        warmup = _stan_warmup(contents.comments, size)
-        table = _gather_arrays({name: x[warmup:] for name, x in (fixed | table).items() if name != "draw"})
-    chain = table.pop("chain", np.zeros(size - warmup))
-    return [{name: x[chain == number] for name, x in table.items()} for number in np.unique(chain)]
-
-
-def _stan_warmup(comments: Sequence[str], rows: int) -> int:
-    """The number of warm-up rows that CmdStan's header says it saved."""
-    settings = dict(re.findall(r"^#\s*(\w+)\s*=\s*(\S+)", "\n".join(reversed(comments)), re.MULTILINE))
-    if "stan_version_major" not in settings:
-        return 0
-    if settings.get("method", "sample") != "sample":
-        raise InputError(f"it comes from Stan's {settings['method']!r} method, not from sampling.")
-    saved = settings.get("save_warmup") in ("1", "true") and settings.get("algorithm") != "fixed_param"
-    warmup, draws = (
-        math.ceil(int(settings.get(key, 0)) / int(settings.get("thin", 1))) for key in ("num_warmup", "num_samples")
-    )
-    if rows < warmup * saved + draws:
-        raise InputError(f"it is cut short: it has {rows} rows, and its header promises {warmup * saved + draws}.")
-    return warmup * saved
+        fixed = {name: np.full(size, x) for name, x in {**scalars, **pinned}.items() if isinstance(x, int | float)}
+        numbering = counters(table)
+        table = _gather_arrays({n: x for n, x in (fixed | table).items() if is_numeric(x) and n not in numbering})
+        numbers, chains = pd.factorize(chain, sort=True, use_na_sentinel=False)
+    return [{name: x[numbers == number] for name, x in table.items()} for number in range(len(chains))]
 
 
 def _gather_arrays(table: Table) -> Table:

@@ -51,7 +51,7 @@ def _batches(columns: int, size: int) -> tuple[np.ndarray, ...]:
     """All batches' starts and ends; and for each length, its first batch, their number and what chance explains."""
     counts = _FEWEST_BATCHES * 2 ** np.arange((size // (_FEWEST_BATCHES * _SHORTEST_BATCH)).bit_length())
     edges = [np.arange(count + 1) * size // count for count in counts]
-    starts, ends = (np.concatenate([x[part] for x in edges] or [[]]) for part in (slice(-1), slice(1, None)))
+    starts, ends = (np.concatenate([x[part] for x in edges] or [counts]) for part in (slice(-1), slice(1, None)))
     limits = np.maximum(1.5, chdtri(counts - 1, _CHANCE / columns) / (counts - 1))
     return starts, ends, np.cumsum(counts) - counts, counts, limits
 

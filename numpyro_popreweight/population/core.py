@@ -39,6 +39,7 @@ class Population:
     hyperprior: Callable[[], dict[str, Any]] | None
     """A NumPyro model of the hyperparameters alone, which returns them."""
     for_fit: bool
+    sites: frozenset[str] = frozenset()
     derived: dict[str, Node] = field(default_factory=dict)
     joint: bool = False
     """Whether the derived sites are computed from all events at once."""
@@ -65,6 +66,11 @@ class Population:
         """The density, ready for the kernel."""
         with precision(self.plain.dtype):
             return self.plain if self.graph is None else Stages(self.graph, self.for_fit)
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The names that mean something to the model, and so never stand for weights."""
+        return self.sites.union(self.parameters, self.plain.columns, self.plain.hyper)
 
     @property
     def has_edges(self) -> bool:

@@ -62,10 +62,14 @@ class Model:
             ) from error
         raise InputError(f"The population must be a NumPyro model or a Density, not a {type(function).__name__}.")
 
+    def names(self, catalog: Catalog, hyper: Table) -> frozenset[str]:
+        """The names that mean something to it."""
+        return self._read_at(Layout.of(catalog), _forms(hyper), {}, "float64").names
+
     def for_posterior(self, catalog: Catalog, hyper: Table) -> Population:
         """The population at the current precision, checked at a posterior's draws."""
         population = with_trial_draws(self.read(Layout.of(catalog), _forms(hyper)), hyper)
-        return checked(population, catalog, hyper, partial(disagreement, gradients=False))
+        return checked(population, catalog._settled(population.names), hyper, partial(disagreement, gradients=False))
 
     def for_sweep(
         self, catalog: Catalog, hyper: Table, count: int, dtype: str, calls: int, follows_fit: bool

@@ -18,6 +18,7 @@ from ..errors import InputError, listing
 from ..kernel.plain import Plain
 from .alignment import Alignment, align
 from .core import Population
+from .derived import event_axis, events_first
 from .independence import check_independence, tied
 from .layout import POSITION, Layout
 from .noncentred import invert
@@ -71,7 +72,7 @@ def read_model(
 
     as_written = PlainModel(model, carriers, {site: nodes[site] for name, site in carriers.items() if site != name})
     plain = _plain(as_written, own_terms, {name: x for name, x in hyper_inputs.items() if name not in on_events})
-    wide = frozenset(name for name, node in derived.items() if model.joint and layout.size not in node.shape)
+    axes = {name: event_axis(model, name, node, plates) for name, node in derived.items() if model.joint}
     first_event = {name: layout.covariates[name][0] for name in model.covariates}
     return Population(
         parameters=tuple(model.axes),
@@ -81,9 +82,10 @@ def read_model(
         varies_by=tuple(plain.covariates if log_density is None else placeholders(log_density, "event")),
         hyperprior=without_sites(partial(model.call, **first_event), on_events | plates),
         for_fit=posterior is None,
-        derived={name: node if name in wide else _events_first(model, node) for name, node in derived.items()},
+        sites=frozenset(sites),
+        derived={name: events_first(node, axes.get(name)) for name, node in derived.items()},
         joint=model.joint,
-        catalog_wide=wide,
+        catalog_wide=frozenset(name for name, axis in axes.items() if axis is None),
         discrete=frozenset(name for name in carriers if sites[name].dtype.kind != "f"),
         circular=frozenset(name for name in carriers if sites[name].circular),
         constants={name: site.value for name, site in sites.items() if site.value is not None and name in layout.forms},
@@ -168,11 +170,3 @@ def _plain(function: PlainModel, terms: list[Term], hyper: dict[str, Node]) -> P
 
 def _position() -> Node:
     return placeholder("event", POSITION, (), int)
-
-
-def _events_first(model: Alignment, derived: Node) -> Node:
-    if not model.joint:
-        return derived
-    known_axes = {model.sites[name].shape: axis for name, axis in model.axes.items() if axis is not None}
-    axis = known_axes.get(derived.shape, derived.shape.index(model.layout.size))
-    return apply(partial(jnp.moveaxis, source=axis, destination=0), derived)

@@ -140,9 +140,9 @@ class ByInjections(Selection):
                 f"The population differs between events (by {listing(population.varies_by)}), so one set of "
                 "injections cannot give ξ. Make the covariate a column of both, or pass a function as selection=."
             )
-        covariates = population.covariates({})
-        samples = population.samples(self.injections.found, covariates)
-        return [(samples._replace(log_base=samples.log_base + self.injections.log_fraction), covariates)]
+        covariates, injections = population.covariates({}), self.injections._settled(population.names)
+        samples = population.samples(injections.found, covariates)
+        return [(samples._replace(log_base=samples.log_base + injections.log_fraction), covariates)]
 
     def in_fit(self, hyper: Arrays, log_evidence: Array, ess: Array) -> Detected:
         return Detected(log_evidence[0], log_evidence_variance(ess[0], self.injections.total))

@@ -1,6 +1,9 @@
 """What is known against a fit, which everything that is made from it repeats."""
 
+import math
 import re
+
+import xarray as xr
 
 from ..errors import warn
 from ..inference_data import Fit, groups_of
@@ -10,6 +13,9 @@ from .groups import FIGURES
 MOST_DIVERGENCES, MOST_NEAR_CUT = 0.01, 0.01
 WARNINGS = "warnings"
 """The attribute of the fit's record that holds them, one on each line."""
+RESAMPLED_BY, RESAMPLED_ESS = "resampled_by", "resampled_ess"
+"""The attributes of a posterior whose draws had weights: their name, and their effective number."""
+_FEWEST_RESAMPLED = 50
 _SELECTION = re.compile(r"select|detect|p_?det|surveyed|inj(ection|_|$)|(^|_)(vt|n_?exp)($|_)|^(log_?|ln_?)?xi$", re.I)
 
 
@@ -19,7 +25,11 @@ def fit_warnings(idata: Fit) -> list[str]:
     attrs = groups[FIT].attrs if FIT in groups else {}
     if WARNINGS in attrs:
         return attrs[WARNINGS].splitlines()
-    found = []
+    found, posterior = [], groups.get("posterior", xr.Dataset())
+    if (ess := posterior.attrs.get(RESAMPLED_ESS, math.inf)) < min(
+        _FEWEST_RESAMPLED, posterior.sizes.get("draw", 0) / 2
+    ):
+        found.append(f"Its weighted draws are worth only {ess:.0f} (limit {_FEWEST_RESAMPLED}). Give it more draws.")
     diverging = groups["sample_stats"].get("diverging") if "sample_stats" in groups else None
     if diverging is not None and (share := float(diverging.mean())) > MOST_DIVERGENCES:
         found.append(divergences(share))

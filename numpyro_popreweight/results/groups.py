@@ -1,14 +1,14 @@
 """The three groups that `reweight` adds: how they are laid out, and how to read them back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import xarray as xr
 
 from ..catalog.catalog import Catalog, check_catalog
-from ..catalog.events import Form
+from ..catalog.events import Event, Form
 from ..catalog.tables import Table
-from ..errors import InputError, listing
+from ..errors import InputError, case_hint, listing
 from ..inference_data import SAMPLE_DIMS, Result, dataset_of, group
 from ..numerics.streams import RngKey, seed_of, stream
 
@@ -20,6 +20,7 @@ _NEW = {
     "tail_probability": ("marginal_ess", 0.5),
     "beyond_edge": ("mean", 0.0),
 }
+NO_DIGEST = -1
 _DIMS = (*SAMPLE_DIMS, "event", "sample")
 
 
@@ -103,37 +104,76 @@ def resample(idata: Result, catalog: Catalog, num_samples: int, rng_key: RngKey 
     if not isinstance(num_samples, int | np.integer) or num_samples < 1:
         raise InputError(f"num_samples must be a positive integer, not {num_samples!r}.")
     seed, derived = seed_of(rng_key), derived_names(idata)
-    check_catalog(catalog)
+    catalog = _as_reweighted(idata, catalog)
     forms = {name: form for name, form in catalog.forms.items() if name not in derived}
     drawn = allocate(forms, len(catalog), num_samples)
-    for position, (name, table, marginal) in enumerate(weighted_tables(idata, catalog)):
+    for position, (event, table, marginal) in enumerate(weighted_tables(idata, catalog)):
         if np.isnan(marginal).any():
-            raise InputError(f"Event {name!r} has no weight at any hyper draw. Leave it out with catalog.select.")
-        rows = stream(seed, "resample", name).choice(len(marginal), num_samples, p=marginal)
-        put(drawn, position, {column: table[column][rows] for column in forms if column in catalog.events[name].forms})
+            raise InputError(f"Event {event.name!r} has no weight at any hyper draw. Leave it out with catalog.select.")
+        rows = stream(seed, "resample", event.name).choice(len(marginal), num_samples, p=marginal)
+        put(drawn, position, {column: table[column][rows] for column in forms if column in event.forms})
     return dataset_of({stored_name(n): storable(x) for n, x in drawn.items()}, ("event", "sample"), event=catalog.names)
 
 
-def weighted_tables(idata: Result, catalog: Catalog) -> Iterator[tuple[str, Table, np.ndarray]]:
+def weighted_tables(idata: Result, catalog: Catalog) -> Iterator[tuple[Event, Table, np.ndarray]]:
     """Each event of the catalog with its table and marginal weights, checked to be the rows that were reweighted."""
-    check_catalog(catalog)
-    marginal, derived = weights(idata), derived_names(idata)
+    marginal, catalog = weights(idata), _as_reweighted(idata, catalog)
     if unknown := [name for name in catalog if name not in marginal]:
         raise InputError(f"Event {listing(unknown)} was not reweighted. Pass the catalog that reweight was given.")
-    few = {"chain": 0, "draw": slice(4)}
+    changed_columns = _by_digest(idata) if "digest" in group(idata, FIGURES) else _by_first_draws(idata)
+    parameters = {label.partition("[")[0] for label in parameters_of(idata)} & set(group(idata, DRAWS))
+    for name, event in catalog.events.items():
+        table = catalog[name]
+        if missing := sorted(parameters - table.keys()):
+            raise InputError(
+                f"Event {name!r} has no column {listing(missing)}. Pass the same catalog.{case_hint(missing, table)}"
+            )
+        changed = list(table) if len(marginal[name]) != event.size else changed_columns(event, table)
+        if changed:
+            raise InputError(
+                f"Event {name!r} does not have the rows that were reweighted: {listing(changed)} has changed. "
+                "Pass the same catalog, or reweight again."
+            )
+        yield event, table, marginal[name]
+
+
+def _as_reweighted(idata: Result, catalog: Catalog) -> Catalog:
+    """The catalog with the samples' own weights as `reweight` took them."""
+    check_catalog(catalog)
+    taken = group(idata, FIGURES).attrs.get("sample_weights", "").split("\n")
+    return catalog._settled(catalog._may_have_weights.difference(taken))
+
+
+def _by_digest(idata: Result) -> Callable[[Event, Table], list[str]]:
+    digest = group(idata, FIGURES)["digest"]
+    columns = digest["column"].values.tolist()
+    stored = dict(zip(map(str, digest["event"].values), digest.values.tolist(), strict=True))
+
+    def changed(event: Event, table: Table) -> list[str]:
+        now = event.digests(table, columns)
+        pairs = zip(columns, stored[event.name], strict=True)
+        return [name for name, then in pairs if then not in (NO_DIGEST, now.get(name, then))]
+
+    return changed
+
+
+def _by_first_draws(idata: Result) -> Callable[[Event, Table], list[str]]:
+    """Format 1 has no digests, so only the rows that were drawn can be compared."""
+    few, derived = {"chain": 0, "draw": slice(4)}, derived_names(idata)
     draws = group(idata, DRAWS).isel(few).transpose("event", ...)
     index = dict(zip(map(str, draws["event"].values), group(idata, STATS)["index"].isel(few).values.T, strict=True))
     drawn = {str(c): dict(zip(index, x.values, strict=True)) for c, x in draws.items() if c not in derived}
-    for name in catalog:
-        table, rows = catalog[name], index[name]
-        same = len(marginal[name]) == catalog.events[name].size and all(
-            np.array_equal(table[column][rows][rows >= 0], values[name][rows >= 0], equal_nan=True)
-            for column, values in drawn.items()
-            if column in catalog.events[name].forms
-        )
-        if not same:
-            raise InputError(f"Event {name!r} does not have the rows that were reweighted. Pass the same catalog.")
-        yield name, table, marginal[name]
+
+    def changed(event: Event, table: Table) -> list[str]:
+        rows = index[event.name]
+        return [
+            name
+            for name, values in drawn.items()
+            if name in event.forms
+            and not np.array_equal(table[name][rows][rows >= 0], values[event.name][rows >= 0], equal_nan=True)
+        ]
+
+    return changed
 
 
 def derived_names(idata: Result) -> list[str]:

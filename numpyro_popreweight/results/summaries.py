@@ -206,9 +206,10 @@ def quantities(idata: Result, catalog: Catalog | None, names: Sequence[str] | No
         raise InputError(f"The result has no variable {listing(unknown)}. It has {listing(labels, 30)}.")
     chosen = [(name, i, label) for name in labels for i, label in enumerate(labels[name]) if {name, label} & wanted]
     positions = {str(event): i for i, event in enumerate(draws["event"].values)}
-    tables: Any = ((event, {}, None) for event in positions) if catalog is None else weighted_tables(idata, catalog)
-    for event, table, after in tables:
-        before = None if catalog is None else catalog.events[event].own_weights(table)
+    tables: Any = ((event, {}, None, None) for event in positions)
+    if catalog is not None:
+        tables = ((x.name, table, x.own_weights(table), after) for x, table, after in weighted_tables(idata, catalog))
+    for event, table, before, after in tables:
         columns = {
             stored_name(column): x for column, x in table.items() if column not in derived and x.dtype.kind in "biuf"
         }

@@ -11,7 +11,7 @@ from ..catalog.tables import Table
 from ..errors import InputError
 from ..inference_data import SAMPLE_DIMS, Groups, dataset_of
 from ..numerics.memory import available_bytes
-from ..results.groups import DRAWS, FIGURES, STATS, allocate, put, storable, stored_name
+from ..results.groups import DRAWS, FIGURES, NO_DIGEST, STATS, allocate, put, storable, stored_name
 from .per_event import Reweighted
 
 _STATS = {"index": np.int32, "hyper_draw": np.int32, "log_evidence": np.float64, "ess": np.float64}
@@ -31,6 +31,7 @@ class Collector:
         self._weights = np.empty(self._starts[-1])
         self._figures: list[dict[str, Any]] = []
         self._moments: list[dict[str, np.ndarray]] = []
+        self._digests: list[dict[str, int]] = []
 
     def add(self, position: int, result: Reweighted) -> None:
         """Store the next event."""
@@ -39,6 +40,7 @@ class Collector:
         self._weights[self._starts[position] : self._starts[position + 1]] = result.weights
         self._figures.append(result.figures)
         self._moments.append(result.moments)
+        self._digests.append(result.digests)
 
     def figure(self, name: str) -> np.ndarray:
         """One figure for each event."""
@@ -64,11 +66,13 @@ class Collector:
         }
         if wide:
             draws = draws.merge(dataset_of(wide).assign_coords(coords), compat="override")
+        columns = list(dict.fromkeys(name for digests in self._digests for name in digests))
+        digests = np.array([[digests.get(name, NO_DIGEST) for name in columns] for digests in self._digests], np.int64)
         figures = xr.Dataset(
-            {"weight": ("sample", self._weights)}
+            {"weight": ("sample", self._weights), "digest": (("event", "column"), digests)}
             | {name: ("event", self.figure(name)) for name in self._figures[0]}
             | {name: (("event", "parameter"), [x[name] for x in self._moments]) for name in self._moments[0]},
-            {"event": self._names, "parameter": parameters},
+            {"event": self._names, "parameter": parameters, "column": columns},
             attrs,
         )
         return {DRAWS: draws, STATS: labelled(self.stats), FIGURES: figures}

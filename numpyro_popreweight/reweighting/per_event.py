@@ -36,6 +36,7 @@ class Reweighted(NamedTuple):
     weights: np.ndarray
     figures: dict[str, Any]
     moments: dict[str, np.ndarray]
+    digests: dict[str, int]
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Reweighter:
             "in_fit": np.int8(task.in_fit),
             "enumerated": np.int8(enumerated),
         }
-        return Reweighted(draws, stats, weights, figures, by_parameter)
+        return Reweighted(draws, stats, weights, figures, by_parameter, event.digests(samples.table, self.columns))
 
     def _moments(
         self, x: np.ndarray, own_weights: np.ndarray, weights: np.ndarray, weighed: Weighed, redundancy: float

@@ -12,11 +12,12 @@ import xarray as xr
 from jax.typing import DTypeLike
 
 from ..catalog.catalog import Catalog, as_names, check_catalog
+from ..catalog.events import Weights
 from ..catalog.tables import Table, components
 from ..compiler.graph import placeholders
 from ..compiler.tracing import precision
 from ..errors import InputError, listing
-from ..inference_data import Fit, Result, container, flat_draws, groups_of, posterior_of
+from ..inference_data import Fit, Result, container, flat_draws, groups_of, posterior_of, with_chains
 from ..numerics.streams import RngKey, seed_of
 from ..population.core import Population
 from ..population.layout import POSITION
@@ -27,6 +28,7 @@ from ..results.fit_record import Record, check_against_joint_fit, events_outside
 from .collector import Collector
 from .dispatch import calls_per_event, reweight_each
 from .per_event import Reweighter, Task
+from .weighted_fit import possible_weights, resampled
 
 
 def reweight(
@@ -46,6 +48,7 @@ def reweight(
     parameters: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     log_evidence: str | None = None,
+    posterior_weights: Weights = None,
 ) -> Result:
     """Add each event's posterior given the population to a fit.
 
@@ -83,11 +86,14 @@ def reweight(
         The columns to store besides the parameters. The default is all.
     log_evidence
         The name of a variable in which your own fit stored log Z per event, to check the model and prior against.
+    posterior_weights
+        The name of a variable of the draws' own weights, or False if they count equally. By default one such as
+        ``weights`` or ``logw`` is taken, unless the model uses that name. Weighted draws are resampled.
 
     Returns
     -------
     InferenceData or DataTree
-        The input's groups, which are not changed, and ``posterior_reweighted``,
+        The input's groups, unchanged unless they had to be resampled, and ``posterior_reweighted``,
         ``sample_stats_posterior_reweighted`` and ``reweighting``.
 
     Raises
@@ -117,6 +123,10 @@ def reweight(
     if dtype not in ("float64", "float32"):
         raise InputError(f"dtype must be 'float64' or 'float32', not {dtype!r}.")
     seed, groups, posterior = seed_of(rng_key), groups_of(idata), posterior_of(idata)
+    if (possible := possible_weights(groups, posterior_weights)) or catalog._may_have_weights:
+        quantities = given.names(catalog, flat_draws(posterior))
+        groups, catalog = resampled(groups, possible, posterior_weights, quantities, seed), catalog._settled(quantities)
+        posterior = with_chains(groups["posterior"])
     count, hyper = posterior.sizes["chain"] * posterior.sizes["draw"], flat_draws(posterior)
 
     calls = calls_per_event([event.size for event in catalog.events.values()], count, executor)
@@ -157,6 +167,7 @@ def reweight(
         "seed": " ".join(map(str, seed)),
         "model": given.name,
         "prior": catalog.priors,
+        "sample_weights": "\n".join(sorted({event.weights for event in catalog.events.values() if event.weights})),
         "dtype": dtype,
         "num_draws": count,
         "had_selection": int(bool(selection)),

@@ -135,7 +135,6 @@ def test_rows_of_no_weight_may_hold_anything():
         ({"A": THETA}, {}, "'A'.*not a table"),
         ({"A": {"theta": THETA, "x": [1]}}, {}, "'A'.*differ in length"),
         ({"A": {"theta": THETA, "x": 1}}, {}, "'x' is a single value"),
-        ({"A": {"m/s": THETA}}, {}, "'m/s'"),
         ({1: {"theta": THETA}, "1": {"theta": THETA}}, {}, "More than one event is named '1'"),
         ({"A": {"v": np.ones((3, 2))}, "B": {"v": np.ones((3, 4))}}, {}, "'v' has different shapes"),
         ({"A": {"theta": THETA}}, {"covariates": {"x": [1, 2]}}, "'x' needs a number"),

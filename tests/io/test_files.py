@@ -49,6 +49,11 @@ def read(path, **options):
         "Samples of run 3, exported today\n\n" + CLEAN,
         "Exported,2027\n" + CLEAN,
         "Run 3\n" + CLEAN.replace(",", " "),
+        "Run 3\nExported 2027\n" + CLEAN.replace(",", " "),
+        "Samples,,\n" + CLEAN.replace("\n", ",\n"),
+        "# " + CLEAN.replace("prior\n", "prior\n# [kg],-\n"),
+        CLEAN.replace("\n-2", "\n# 0.2,0.7\n-2"),
+        CLEAN.replace("\n", "\r"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         pd.DataFrame(TABLE).to_csv(),
     ],
@@ -87,6 +92,11 @@ def test_text_loses_no_digit(tmp_path_factory, values, separator, columns):
         ("A.csv", b"event,prior\na,1\nA,1\n", "letter case"),
         ("A.csv", CLEAN.replace("0.1", "#DIV/0!").encode(), "a comment or a row"),
         ("A.csv", b"event,prior\na,1\na,1\nTotal,2\n", "summary"),
+        ("A.csv", (CLEAN + CLEAN).encode(), "'theta' holds 'theta'"),
+        ("A.csv", b"0.1,0.5\n0.2,0.5\ntheta,prior\n1,2\n3,4\n", "no header"),
+        ("A.txt", b"My run\n# theta prior\n1 2\n", "is its header"),
+        ("A.csv", b"source_id,prior\n7,1\n7,1\n8,1\n8,1\n", "event_column='source_id'"),
+        ("A.csv", b"warmup,prior\n1,1\n1,2\n", "every row is marked as warm-up"),
         ("A.pkl", pickle.dumps(TABLE), "pickle"),
         ("A.npz", pickle.dumps(TABLE), "pickle"),
         ("A.json", b'{"posterior": {"content"', "cut short"),
@@ -197,9 +207,6 @@ def test_a_posterior_as_text(tmp_path):
     (tmp_path / "fit.csv").write_text("chain;draw;mu;w[0];w[1]\n0;0;1;2;3\n1;0;4;5;6\n0;1;7;8;9\n1;1;0;1;2\n")
     posterior = group(pr.read_posterior(tmp_path / "fit.csv"), "posterior")
     assert posterior["mu"].values.tolist() == [[1, 7], [4, 0]] and posterior["w"][1, 0].values.tolist() == [5, 6]
-    (tmp_path / "nested.csv").write_text("mu,weights\n1,0.1\n2,0.9\n")
-    with pytest.raises(pr.InputError, match="unequal weights"):
-        pr.read_posterior(tmp_path / "nested.csv")
 
 
 @pytest.mark.parametrize(
