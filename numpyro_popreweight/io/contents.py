@@ -87,7 +87,7 @@ def _from_json(path: Path, label: Label, label_column: str | None, usual_label: 
 
 def _from_fits(path: Path, label: Label) -> Contents:
     fits, table = require("astropy.io.fits", "fits"), require("astropy.table", "fits")
-    with fits.open(path, memmap=False) as file:
+    with fits.open(path, memmap=False, character_as_bytes=True) as file:
         tables = [unit for unit in file if isinstance(unit, fits.BinTableHDU | fits.TableHDU)]
         if not tables:
             raise InputError("it holds no table.")

@@ -37,15 +37,15 @@ def read_text(path: Path, label_column: str | None = None) -> Text:
             "it is not UTF-8 text. Save it as UTF-8, or give it the extension of its real format."
         ) from error
     header = find_header(text)
-    names, body, comments = header.names, text[header.end :], COMMENT.findall(text)
+    comments = list(COMMENT.finditer(text)) if "#" in text or "%" in text else []
+    names, among_rows = header.names, [comment[1] for comment in comments if comment.start() >= header.end]
     distinct(filter(None, names), "column")
     labels = [i for i, name in enumerate(names) if name and name.casefold() == (label_column or "").casefold()]
-    rows = COMMENT.sub("", body) if comments else body
-    frame = _parse(rows, header, labels)
-    for comment in COMMENT.findall(body) if comments else ():
+    frame = _parse(COMMENT.sub("", text[header.end :]) if among_rows else text[header.end :], header, labels)
+    for comment in among_rows:
         _refuse_if_a_row(comment, header, starts_with_text=frame[0].dtype.kind == "O")
     columns = {name: frame[i] if i in labels else as_numbers(name, frame[i]) for i, name in enumerate(names) if name}
-    return Text(columns, comments)
+    return Text(columns, [comment[1] for comment in comments])
 
 
 def as_numbers(name: str, column: pd.Series) -> np.ndarray:
@@ -77,7 +77,6 @@ def _parse(rows: str, header: Header, labels: list[int]) -> pd.DataFrame:
             na_values={i: MISSING for i in range(width) if i not in labels},
             keep_default_na=False,
             skipinitialspace=True,
-            low_memory=False,
             **_EXACTLY,
         )
     except pd.errors.ParserError as error:
