@@ -3,15 +3,16 @@ from .distributions import BrokenPowerLaw as BrokenPowerLaw
 from .distributions import PowerLaw as PowerLaw
 from .distributions import TruncatedNormal as TruncatedNormal
 from .events import read_events as read_events
+from .export import to_popsummary as to_popsummary
 from .injections import read_injections as read_injections
 from .masses import BrokenPowerLawTwoPeaks as BrokenPowerLawTwoPeaks
 from .masses import MassRatio as MassRatio
 from .masses import PowerLawPeak as PowerLawPeak
 from .peers import from_gwpopulation as from_gwpopulation
-from .peers import to_popsummary as to_popsummary
 from .populations import gwtc3_population as gwtc3_population
 from .populations import gwtc4_population as gwtc4_population
 from .priors import DefaultPrior as DefaultPrior
+from .priors import PriorColumn as PriorColumn
 from .priors import chi_eff_prior as chi_eff_prior
 from .redshifts import MadauDickinsonRedshift as MadauDickinsonRedshift
 from .redshifts import PowerLawRedshift as PowerLawRedshift

@@ -67,6 +67,10 @@ class Cosmology:
         """``dL``."""
         return (1 + z) * self._comoving_distance(z)
 
+    def same_distance(self, z: np.ndarray, other: "Cosmology") -> np.ndarray:
+        """The redshift at the luminosity distance where ``other`` has ``z``."""
+        return z if other == self else self.redshift(other.luminosity_distance(z))
+
     def distance_per_redshift(self, z: np.ndarray) -> np.ndarray:
         """``d(dL)/dz``."""
         return self._comoving_distance(z) + (1 + z) * self._comoving_slope(z)
@@ -83,6 +87,8 @@ PLANCK15_GWPOPULATION = Cosmology(67.74, 0.3075, "Planck15_gwpopulation")
 def as_cosmology(cosmology: Any) -> Cosmology:
     """Any of the forms that `Cosmology` lists."""
     named = {known.name: known for known in (PLANCK15_LAL, PLANCK15_GWPOPULATION)}
+    if isinstance(cosmology, str) and cosmology.casefold() == "planck15_lal":  # As PESummary spells it.
+        return PLANCK15_LAL
     if isinstance(cosmology, str) and cosmology not in named:
         astropy = require("astropy.cosmology", "gw")
         if cosmology not in astropy.available:

@@ -1,21 +1,20 @@
-"""Working with the field's other packages: gwpopulation's models, and popsummary's files."""
+"""gwpopulation's models, as populations."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import ModuleType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..catalog.tables import components
-from ..errors import InputError, require
-from ..inference_data import Result, flat_draws, group, posterior_of
-from ..io.disk import PathLike, replacing
-from ..population.density import Density
-from ..results.groups import DRAWS, FIGURES
+from ..catalog.tables import Table
+from ..population.density import Borrowed, Density
 
 
 def from_gwpopulation(
@@ -27,16 +26,20 @@ def from_gwpopulation(
 ) -> Density:
     """A gwpopulation model as a `Density`. The model, and gwpopulation's backend, are left as they were.
 
+    Each call of `reweight` or `fit` compares it with the model's own ``prob``, on rows of the catalog under some of
+    the hyper draws, and refuses it if they differ.
+
     Parameters
     ----------
     model
-        A ``HyperparameterLikelihood``, a bilby ``Model``, a list of model functions, or one.
+        A ``HyperparameterLikelihood``, a ``Model`` or ``CosmoModel``, a list of model functions, or one.
     conversion_function
         As in gwpopulation. By default it is the likelihood's own, or else the one from spin moments to Beta shapes.
     hyperprior
         As in `Density`.
     parameters
-        The columns that the model is a density in. By default, those that it reads.
+        The columns that the model is a density in. By default, those that it reads; for a ``CosmoModel``, their
+        counterparts in the detector frame.
 
     Returns
     -------
@@ -53,80 +56,98 @@ def from_gwpopulation(
     >>> pr.summary(idata, catalog)[["mean", "sd"]].round(3).values.tolist()  # With no information, the population.
     [[0.05, 0.1]]
     """
-    import gwpopulation
     from bilby.hyper.model import Model
 
-    conversion_function = conversion_function or getattr(model, "conversion_function", None)
+    convert = conversion_function or getattr(model, "conversion_function", None) or _to_beta_shapes
     model = getattr(model, "hyper_prior", model)
-    parts = getattr(model, "models", model if isinstance(model, Sequence) else [model])
+    if not hasattr(model, "prob"):
+        model = Model(list(model) if isinstance(model, Sequence) else [model])
+
+    def prob(unused_model: Any, event: dict[str, Any], hyper: dict[str, Any]) -> Any:
+        return unused_model.prob(dict(event), **convert(getattr(model, "parameters", {}) | hyper)[0])
 
     def gwpopulation_model(event: dict[str, Any], hyper: dict[str, Any]) -> Any:
-        hyper = getattr(model, "parameters", {}) | hyper
-        with _jax_backend(gwpopulation):
-            if conversion_function is not None:
-                hyper = conversion_function(hyper)[0]
-            elif "amax" in hyper:
-                hyper = gwpopulation.conversions.convert_to_beta_parameters(hyper)[0]
-            # Copies, because the parts cache what they compute from the samples.
-            fresh = [copy.deepcopy(part) for part in parts]
-            for part in fresh:
-                if hasattr(part, "cache"):
-                    part.cache = False
-            return sum(jnp.log(Model([part], cache=False).prob(event, **hyper)) for part in fresh)
+        with _traceable():
+            if hasattr(model, "detector_frame_to_source_frame"):
+                # It divides by 1 + z for each detector-frame column that it is given, whether or not a part reads it.
+                read: dict[str, Any] = defaultdict(partial(jnp.ones_like, event["luminosity_distance"]))
+                if parameters is None:
+                    Model.prob(_unused(model), read, **convert(model.parameters | hyper)[0])
+                event = {name: event[name] for name in parameters or _in_detector_frame(read)}
+            return jnp.log(prob(_unused(model), event, hyper))
 
-    return Density(gwpopulation_model, hyperprior=hyperprior, parameters=parameters or ...)
+    def original(table: Table) -> Callable[[dict[str, Any]], Any]:
+        # One copy serves all draws, as in gwpopulation, which keeps a spline's nodes where the first draw put them.
+        return partial(prob, _unused(model), {name: _on_backend(x) for name, x in table.items()})
+
+    return Borrowed(gwpopulation_model, hyperprior=hyperprior, parameters=parameters or ..., original=original)
 
 
-def to_popsummary(idata: Result, path: PathLike) -> None:
-    """Write the hyper draws, and the reweighted draws that are paired with them, as a popsummary file.
+def _to_beta_shapes(hyper: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    from gwpopulation.conversions import convert_to_beta_parameters
 
-    Parameters
-    ----------
-    idata
-        A result of `reweight`, with no new events.
-    path
-        The HDF5 file to write. An old one is replaced only on success.
+    has_moments = any({f"mu_chi{body}", f"amax{body}"} <= hyper.keys() for body in ("", "_1", "_2"))
+    return convert_to_beta_parameters(hyper) if has_moments else (hyper, [])
 
-    Examples
-    --------
-    >>> import h5py, numpyro_popreweight as pr
-    >>> problem = pr.toy.NormalNormal(num_events=3)
-    >>> catalog = pr.Catalog(problem.events, log_prior="log_prior")
-    >>> idata = pr.reweight(problem.hyperposterior(), problem.model, catalog)
-    >>> pr.gw.to_popsummary(idata, "population.h5")
-    >>> with h5py.File("population.h5") as file:
-    ...     file["posterior/reweighted_event_samples"].shape  # Event, sample, hyper draw, parameter.
-    (3, 1, 4000, 1)
+
+def _in_detector_frame(names: Iterable[str]) -> list[str]:
+    """The columns from which a ``CosmoModel`` computes these."""
+    masses = ("mass_1", "mass_2", "chirp_mass", "total_mass")
+    return ["luminosity_distance", *(f"{x}_detector" if x in masses else x for x in names if x != "redshift")]
+
+
+def _unused(thing: Any) -> Any:
+    """A copy of a model as it was before any call, and as if it had been built under the present backend.
+
+    The parts keep what they compute from the first samples that they see, and a trace would leave its tracers there.
     """
-    popsummary = require("popsummary", "gw")
-    figures, draws = group(idata, FIGURES), group(idata, DRAWS)
-    if not figures["in_fit"].all():
-        raise InputError(
-            "popsummary pairs all events with the same hyper draws, which new events are not. Leave them out."
-        )
-    hyper_names, hyper = _matrix(flat_draws(posterior_of(idata)), 1)
-    names, samples = _matrix(flat_draws(draws[[name for name, x in draws.items() if "event" in x.dims]]), 2)
-    with replacing(path) as temporary:
-        events = [str(name) for name in draws["event"].values]
-        result = popsummary.popresult.PopulationResult(
-            str(temporary), hyperparameters=hyper_names, events=events, event_parameters=names, verbose=False
-        )
-        result.set_hyperparameter_samples(hyper)
-        result.set_reweighted_event_samples(samples.swapaxes(0, 1)[:, None])
+    if isinstance(thing, jax.Array):
+        return _on_backend(thing)
+    if type(thing) in (list, tuple):
+        return type(thing)(map(_unused, thing))
+    if type(thing) is dict:
+        return {key: _unused(value) for key, value in thing.items()}
+    if isinstance(thing, MethodType):
+        return MethodType(thing.__func__, _unused(thing.__self__))
+    if isinstance(thing, partial):
+        twin = partial(_unused(thing.func), *_unused(thing.args), **_unused(thing.keywords))
+        vars(twin).update(vars(thing))
+        return twin
+    is_part = callable(thing) or hasattr(thing, "prob") or hasattr(thing, "variable_names")
+    # Jitted functions and the like, which have __wrapped__, are functions too.
+    is_function = isinstance(thing, FunctionType | type) or hasattr(thing, "__wrapped__")
+    if is_function or not (is_part and getattr(thing, "__dict__", None)):
+        return thing
+    blank: dict[str, Any] = {"cache": False, "_norm_spline": None, "_data_spline": {}}
+    if hasattr(thing, "zs"):  # wcosmo takes its backend from this grid of redshifts.
+        blank["zs"] = _on_backend(thing.zs)
+    state = {name: x for name, x in vars(thing).items() if name != "_q_interpolant"}
+    twin = copy.copy(thing)
+    vars(twin).clear()
+    vars(twin).update({name: blank[name] if name in blank else _unused(x) for name, x in state.items()})
+    return twin
+
+
+def _on_backend(array: Any) -> Any:
+    from gwpopulation.utils import xp
+
+    return xp.asarray(np.array(array, float if array.dtype.kind == "f" else None))
 
 
 @contextmanager
-def _jax_backend(gwpopulation: ModuleType) -> Iterator[None]:
+def _traceable() -> Iterator[None]:
+    import gwpopulation
+    from gwpopulation.models import interped
+
     before = gwpopulation.backend.__backend__
-    # Left to itself, set_backend would switch the whole process to float64.
-    with mock.patch.object(gwpopulation.backend, "_configure_jax"):
+    # Left to itself, set_backend would switch the whole process to float64. A spline takes its nodes, which are
+    # hyperparameters, to NumPy, though its interpolant works in JAX as well.
+    with (
+        mock.patch.object(gwpopulation.backend, "_configure_jax"),
+        mock.patch.object(interped, "to_numpy", lambda x: x),
+    ):
         gwpopulation.set_backend("jax")
         try:
             yield
         finally:
             gwpopulation.set_backend(before or "numpy")
-
-
-def _matrix(arrays: dict[str, np.ndarray], leading: int) -> tuple[list[str], np.ndarray]:
-    names = [label for name, x in arrays.items() for label in components(name, x.shape[leading:])]
-    return names, np.concatenate([x.reshape(*x.shape[:leading], -1) for x in arrays.values()], -1, dtype=float)

@@ -12,10 +12,12 @@ from ..catalog.catalog import Catalog
 from ..catalog.tables import Table
 from ..compiler.tracing import TRACING
 from ..errors import InputError, warn
-from ..kernel.agreement import DRAWS, EVENTS, ROWS, Probe, on_probe
+from ..kernel.agreement import DRAWS, EVENTS, ROWS, Probe, on_probe, rounding
+from ..kernel.executables import compiled
 from ..kernel.interface import LogDensity
 from ..results.groups import allocate, put
 from .core import Population
+from .density import BorrowedPopulation
 
 _TRIAL_DRAWS = 64
 
@@ -43,6 +45,8 @@ def checked(
         except Exception as error:
             _try_plainly(population, probe)
             reason = f"compiling it failed with {type(error).__name__}: {textwrap.shorten(str(error), 200)}"
+    if isinstance(population, BorrowedPopulation):
+        _check_original(population, probe, hyper)
     if not reason:
         return population
     warn(f"The population is evaluated as it is written, which is right but slower, because {reason}.")
@@ -57,6 +61,38 @@ def _try_plainly(population: Population, probe: Probe) -> None:
             jax.eval_shape(partial(on_probe, densities=(population.plain,), gradients=population.for_fit), probe)
         except (ValueError, NotImplementedError) as error:
             raise InputError(f"A fit needs the population's gradient, which JAX cannot take: {error}") from error
+
+
+def _check_original(population: BorrowedPopulation, probe: Probe, hyper: Table) -> None:
+    """Refuse a density that is not the one which its own library computes."""
+    plain = population.plain
+    ((ours, _),) = compiled(on_probe, probe, optimise=False, strict=True, densities=(plain,), gradients=False)(probe)
+    rows = {name: np.repeat(x, ROWS, axis=0) for name, x in probe.covariates.items()}
+    rows |= {name: x.reshape(EVENTS * ROWS, *x.shape[2:]) for name, x in probe.columns.items()}
+    with TRACING:  # Another thread's trace would switch the library's backend.
+        original = population.original(rows)
+    # Libraries differ in their special functions by more than rounding, and in where a product underflows.
+    tolerance, floor = max(rounding(plain.dtype), 1e-4), float(np.finfo(plain.dtype).tiny) ** 0.5
+    draws, failures = dict(zip(probe.draws.tolist(), np.asarray(ours, float), strict=True)), []
+    for draw, log_density in draws.items():
+        values = {name: x[draw].copy() if x.ndim > 1 else x[draw].item() for name, x in hyper.items()}
+        with TRACING, np.errstate(all="ignore"):
+            try:
+                expected = original(values)
+            except (ValueError, KeyError, ArithmeticError) as error:
+                failures.append(f"at hyper draw {draw}, with {type(error).__name__}: {error}")
+                continue
+            found, expected = np.exp(log_density.ravel()), np.asarray(expected, float).ravel()
+        if (wrong := ~np.isclose(found, expected, rtol=tolerance, atol=floor, equal_nan=True)).any():
+            row = ", ".join(f"{name} = {x[wrong.argmax()]}" for name, x in rows.items())
+            raise InputError(
+                f"The model's own `prob` gives {expected[wrong][0]:.6g} at {row} and hyper draw {draw}, but traced by "
+                f"JAX it gives {found[wrong][0]:.6g}. It may keep something between calls, such as a spline's nodes, "
+                "which must be the same in every draw; or it may depend on the backend. Write it as a Density."
+            )
+    # A hyperprior may reach values that the library rejects, and that a fit will leave. A posterior may not.
+    if len(failures) >= (len(draws) if population.for_fit else 1):
+        raise InputError(f"The model's own `prob` fails {failures[0]}")
 
 
 def _check_namesakes(population: Population, catalog: Catalog) -> None:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from ..catalog.catalog import as_names
 from ..catalog.events import Form
+from ..catalog.tables import Table
 from ..compiler.graph import placeholder, placeholders
 from ..compiler.tracing import TRACING, trace_per_sample
 from ..errors import InputError, about, case_hint, listing
@@ -53,6 +54,24 @@ class Density:
     _: KW_ONLY
     hyperprior: Callable[..., Any] | None = None
     parameters: Sequence[str] | EllipsisType | None = None
+
+
+Original = Callable[[Table], Callable[[dict[str, Any]], ArrayLike]]
+"""From rows, the function that gives their density, and not its logarithm, under one hyper draw."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Borrowed(Density):
+    """A `Density` that stands for another library's model, and must give that model's numbers."""
+
+    original: Original
+
+
+@dataclass(frozen=True, kw_only=True)
+class BorrowedPopulation(Population):
+    """The population of a `Borrowed`."""
+
+    original: Original
 
 
 def read_density(
@@ -102,7 +121,8 @@ def read_density(
         for name in parameters or ():
             layout.column(name)
     plain = Plain(function, (columns, covariates, hyper), (node,))
-    return Population(
+    kind = partial(BorrowedPopulation, original=density.original) if isinstance(density, Borrowed) else Population
+    return kind(
         tuple(dict.fromkeys(parameters or read)),
         layout.size,
         node,

@@ -113,9 +113,10 @@ def test_what_a_file_does_not_settle_is_asked_for(tmp_path):
     path = write_pesummary(tmp_path / "e_nocosmo.h5", labels=("one", "two"))
     with pytest.raises(pr.InputError, match="'one', 'two'.*label="):
         gw.read_events(path)
-    with pytest.raises(pr.InputError, match="contradicts"):
-        gw.read_events(path, label="two", distance_prior="source_frame")
-    mixed = gw.read_events(tmp_path, label=["three", "two"], distance_prior="source_frame")
+    with pytest.warns(pr.ReweightingWarning, match="'e_nocosmo' too.*mapping by event"):
+        overruled = gw.read_events(tmp_path, label=["three", "two"], distance_prior="source_frame")
+    assert [event.prior.distance for event in overruled.events.values()] == ["source_frame"] * 2
+    mixed = gw.read_events(tmp_path, label=["three", "two"], distance_prior={"e": "source_frame"})
     assert [event.prior.distance for event in mixed.events.values()] == ["source_frame", "euclidean"]
 
 
