@@ -14,7 +14,8 @@ from ..errors import InputError
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "-nan", "NULL", "null", "None"]
 NUMERAL = re.compile(r"[-+−]?(?:\d[\d.,]*|[.,]\d+)(?:[\s'’]\d{3}(?:[.,]\d+)?)*(?:[eEdD][-+]?\d+)?")
 COMMENT = re.compile(r'\n([ \t"]*[#%].*)')
-PLAIN = re.compile(r'\n(?![ \t"]*[#%])(.+)')
+# A quoted cell may have several lines.
+PLAIN = re.compile(r'\n(?![ \t"]*[#%])((?:(?<=[,;\t\n])"[^"]*"(?=[,;\t\n])|.)+)')
 LINES_INSPECTED = 60
 _ONE_COLUMN = "\x1f"  # A separator that never occurs.
 _SEPARATORS = ("\t", ";", "|", ",", " ", _ONE_COLUMN)

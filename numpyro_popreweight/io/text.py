@@ -87,7 +87,7 @@ def _parse(rows: str, header: Header, labels: list[int]) -> pd.DataFrame:
         raise InputError(f"some rows have more values than the header has names ({len(names)}).")
     # pandas fills a short row with NaN, and cannot know which of its values is the missing one.
     last = frame[needed - 1]
-    for line in rows.splitlines()[1:] if (last.isna() | (last == "")).any() else ():
+    for line in PLAIN.findall(rows) if (last.isna() | (last == "")).any() else ():
         if len(split(line, separator)) < needed:
             raise InputError(f"the line {line[:60]!r} has too few values. It is cut short, or is no row of the table.")
     return frame

@@ -146,6 +146,11 @@ def test_a_long_table_keeps_names_and_order(tmp_path):
     }
 
 
+def test_a_cell_of_two_lines(tmp_path):
+    (tmp_path / "A.csv").write_text('note,x,y\n"first\nsecond",1,\nthird,2,3\n')
+    assert read(tmp_path / "A.csv", prior=pr.FLAT)["A"]["x"] == [1, 2]
+
+
 def test_two_files_with_one_name(tmp_path):
     for name in ("A.npz", "A.h5"):
         WRITERS[name](tmp_path / name)
