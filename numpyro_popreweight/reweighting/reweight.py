@@ -26,6 +26,7 @@ from ..population.selection import Selection, SelectionArgument
 from ..results.diagnostics import warn_if_unreliable
 from ..results.fit_record import Record, check_against_joint_fit, events_outside
 from .collector import Collector
+from .derived import add_derived
 from .dispatch import calls_per_event, reweight_each
 from .per_event import Reweighter, Task
 from .weighted_fit import possible_weights, resampled
@@ -160,7 +161,7 @@ def reweight(
         check_against_joint_fit(hyper[name], drawn, ess, np.array(catalog.names), name)
 
     with precision(dtype):
-        catalog_wide = _derive(population, collector, catalog, hyper, new)
+        catalog_wide = add_derived(population, collector, catalog, hyper, new)
     labels = [label for name in population.parameters for label in components(name, catalog.forms[name].shape)]
     attrs = {
         "version": version("numpyro-popreweight"),
@@ -206,26 +207,3 @@ def _recorded_selection(record: Record | None, new: set[str]) -> np.ndarray:
             "as Injections or a function for log ξ, or selection=False if every event would be detected."
         )
     return record.log_selection
-
-
-def _derive(population: Population, collector: Collector, catalog: Catalog, hyper: Table, new: set[str]) -> Table:
-    """Add the derived sites to the collector, and return those that belong to no one event."""
-    if not population.derived:
-        return {}
-
-    def at(events: slice, draws: Any) -> Table:
-        rows = {name: collector.draws[name][events].swapaxes(0, 1) for name in population.parameters}
-        covariates = {name: x[events] for name, x in catalog.covariates.items()}
-        return population.derive(rows, {name: hyper[name][draws] for name in needed}, covariates)
-
-    needed = placeholders(population.derived, "hyper")
-    values = at(slice(None), slice(None))
-    per_event = {name: x.swapaxes(0, 1) for name, x in values.items() if name not in population.catalog_wide}
-    for position in [i for i, name in enumerate(catalog) if name in new]:
-        events = slice(None) if population.joint else slice(position, position + 1)
-        own = at(events, collector.stats["hyper_draw"][position])
-        for name, array in per_event.items():
-            array[position] = own[name][:, position if population.joint else 0]
-    collector.draws |= per_event
-    # With a new event, the events of one draw do not share a Λ.
-    return {} if new else {name: values[name] for name in population.catalog_wide}
