@@ -25,6 +25,7 @@ _ALIASES = {
     "cos_tilt_2": "costilt2",
     "tilt_1": "tilt1",
     "tilt_2": "tilt2",
+    **dict.fromkeys(("chi_eff", "chi_1", "chi_2", "spin_1z", "spin_2z"), ""),
 }
 _NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases.split())}
 
@@ -83,7 +84,7 @@ def _in_source_frame(known: Table, cosmology: Cosmology, own: Cosmology) -> Tabl
     if frame == "source":
         first = first * (1 + own_z)
     spins = {f"cos_tilt_{i}": np.cos(known[f"tilt_{i}"]) for i in (1, 2) if f"tilt_{i}" in known}
-    spins |= {name: x for name, x in known.items() if name.startswith(("a_", "cos_tilt_"))}
+    spins |= {name: x for name, x in known.items() if name.startswith(("a_", "cos_tilt_", "chi_", "spin_"))}
     return {"mass_1": first / (1 + z), "mass_ratio": q, "redshift": z, **spins}
 
 

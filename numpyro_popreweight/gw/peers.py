@@ -1,11 +1,12 @@
 """gwpopulation's models, as populations."""
 
 import copy
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 from unittest import mock
 
@@ -113,10 +114,9 @@ def _unused(thing: Any) -> Any:
         twin = partial(_unused(thing.func), *_unused(thing.args), **_unused(thing.keywords))
         vars(twin).update(vars(thing))
         return twin
-    is_part = callable(thing) or hasattr(thing, "prob") or hasattr(thing, "variable_names")
-    # Jitted functions and the like, which have __wrapped__, are functions too.
-    is_function = isinstance(thing, FunctionType | type) or hasattr(thing, "__wrapped__")
-    if is_function or not (is_part and getattr(thing, "__dict__", None)):
+    if isinstance(thing, FunctionType):
+        return _with_unused_parts(thing)
+    if not _is_part(thing):
         return thing
     blank: dict[str, Any] = {"cache": False, "_norm_spline": None, "_data_spline": {}}
     if hasattr(thing, "zs"):  # wcosmo takes its backend from this grid of redshifts.
@@ -125,6 +125,25 @@ def _unused(thing: Any) -> Any:
     twin = copy.copy(thing)
     vars(twin).clear()
     vars(twin).update({name: blank[name] if name in blank else _unused(x) for name, x in state.items()})
+    return twin
+
+
+def _is_part(thing: Any) -> bool:
+    """Whether it is an object that computes a density, and may keep something. A jitted function is not."""
+    if isinstance(thing, FunctionType | type) or hasattr(thing, "__wrapped__"):
+        return False
+    return (callable(thing) or hasattr(thing, "prob")) and bool(getattr(thing, "__dict__", None))
+
+
+def _with_unused_parts(function: FunctionType) -> FunctionType:
+    """The same for a function that calls parts, which it finds among its globals or in its closure."""
+    names, cells = function.__code__.co_names, function.__closure__ or ()
+    parts = {name: _unused(x) for name in names if _is_part(x := function.__globals__.get(name))}
+    closure = tuple(CellType(_unused(x.cell_contents)) if _is_part(x.cell_contents) else x for x in cells)
+    if not parts and all(map(operator.is_, closure, cells)):
+        return function
+    twin = FunctionType(function.__code__, function.__globals__ | parts, None, function.__defaults__, closure)
+    twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, vars(function)
     return twin
 
 

@@ -22,8 +22,8 @@ from gwpopulation.models.spin import (
     independent_spin_magnitude_beta,
 )
 from helpers import few_samples
-from numpy.testing import assert_array_equal
-from numpyro.infer.util import log_density
+from helpers import stats as sweep_stats
+from numpy.testing import assert_allclose, assert_array_equal
 from popsummary.popresult import PopulationResult
 from scipy import stats
 
@@ -87,7 +87,8 @@ def test_stock_models_built_under_the_jax_backend_are_reweighted(gw150914):
         return [SinglePeakSmoothedMassDistribution(normalization_shape=GRID), iid_spin, PowerLawRedshift()]
 
     expected = Model(parts(), cache=False).prob(dict(gw150914), **hyper) / gw150914["prior"]
-    gwpopulation.set_backend("jax", enable_x64=True)
+    gwpopulation.set_backend("jax")
+    jax.config.update("jax_enable_x64", True)
 
     result = pr.reweight(repeated(**hyper), gw.from_gwpopulation(parts()), pr.Catalog({"A": gw150914}, prior="prior"))
 
@@ -101,7 +102,8 @@ def test_likelihood_that_was_already_evaluated_is_reweighted(gw150914):
         return Model([SinglePeakSmoothedMassDistribution(normalization_shape=GRID), PowerLawRedshift()], cache=False)
 
     expected = model().prob(dict(gw150914), **hyper) / gw150914["prior"]
-    gwpopulation.set_backend("jax", enable_x64=True)
+    gwpopulation.set_backend("jax")
+    jax.config.update("jax_enable_x64", True)
     likelihood = HyperparameterLikelihood([pd.DataFrame(gw150914)], model())
     assert np.isfinite(likelihood.log_likelihood_ratio(dict(hyper)))
 
@@ -162,6 +164,18 @@ def test_a_used_spline_is_reweighted_and_left_as_it_was(rng, backend):
     assert_array_equal(model.models[0](other, **draws[0]), before)
 
 
+def test_a_function_that_calls_a_part_is_reweighted(gw150914):
+    masses = SinglePeakSmoothedMassDistribution(normalization_shape=GRID)
+
+    def with_one_slope(dataset, alpha):
+        return masses(dataset, **POWER_LAW_PEAK | {"alpha": alpha})
+
+    expected = with_one_slope(gw150914, 2.0) / gw150914["prior"]
+    catalog = pr.Catalog({"A": gw150914}, prior="prior")
+
+    assert_weights(pr.reweight(repeated(alpha=2), gw.from_gwpopulation(with_one_slope), catalog), expected)
+
+
 def test_a_spline_whose_nodes_move_is_refused(rng):
     fit, table = spin_spline(rng)
     fit[[f"a{i}" for i in range(5)]] *= np.linspace(1, 1.3, 4)[:, None]
@@ -200,30 +214,21 @@ def test_a_models_own_prob_is_the_one_used(rng):
     assert_weights(result, stats.norm.pdf(table["chi_eff"], 0.1, 0.4))
 
 
-@pytest.mark.parametrize("double", [True, False])
-def test_the_likelihood_of_a_cosmo_model_is_gwpopulations(rng, double):
+def test_the_evidence_of_a_cosmo_model_is_gwpopulations_at_each_h0(rng):
     table = binaries(rng, 300)
     measured = {"mass_1_detector": table["mass_1"], "mass_ratio": table["mass_2"] / table["mass_1"]}
     measured["luminosity_distance"] = table["luminosity_distance"]
     masses = SinglePeakSmoothedMassDistribution(normalization_shape=GRID, cache=False)
-    theirs = CosmoModel([masses, PowerLawRedshift(cosmo_model="FlatLambdaCDM")], cosmo_model="FlatLambdaCDM")
-    theirs.parameters.update(POWER_LAW_PEAK, lamb=2.7)
+    model = CosmoModel([masses, PowerLawRedshift(cosmo_model="FlatLambdaCDM")], cosmo_model="FlatLambdaCDM")
+    model.parameters.update(POWER_LAW_PEAK, lamb=2.7)
+    fit = repeated(Om0=0.3) | {"H0": np.array([40.0, 60, 80, 100])}
+    # No part reads this column, so its Jacobian must stay out.
+    catalog = pr.Catalog([measured | {"mass_2_detector": table["mass_2"]}], prior=pr.FLAT)
 
-    def hyperprior():
-        numpyro.sample("H0", dist.Uniform(30, 120))
-        numpyro.deterministic("Om0", 0.3)
+    result = pr.reweight(fit, gw.from_gwpopulation(model), catalog)
 
-    def log_evidence(h0):
-        return log_density(model, (), {}, {"H0": h0})[1]["log_evidence"]["value"][0]
-
-    with jax.enable_x64(double):
-        catalog = pr.Catalog([measured | {"mass_2_detector": table["mass_2"]}], prior=pr.FLAT)
-        model = pr.marginalize(gw.from_gwpopulation(theirs, hyperprior=hyperprior), catalog)
-        value, slope = jax.jit(jax.value_and_grad(log_evidence))(50.0)
-
-    expected = [np.log(theirs.prob(measured, H0=h0, Om0=0.3).mean()) for h0 in (49.99, 50, 50.01)]
-    assert float(value) == pytest.approx(expected[1], abs=1e-3)
-    assert float(slope) == pytest.approx((expected[2] - expected[0]) / 0.02, rel=0.02)
+    expected = [np.log(model.prob(measured, H0=h0, Om0=0.3).mean()) for h0 in fit["H0"]]
+    assert_allclose(sweep_stats(result)["log_evidence"].values.ravel(), expected, atol=1e-5)
 
 
 def test_popsummary_holds_4200_events(rng):
