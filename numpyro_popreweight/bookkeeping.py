@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
 from .errors import InputError, listing
 
-_WEIGHTS = re.compile(r"(?P<log>log|ln)?(?P<kind>sample|importance|posterior)?(?P<stem>w|wts?|weights?)")
+_WEIGHTS = re.compile(
+    r"(?P<log>log|ln|l(?=w$))?(?P<kind>sample|importance|posterior)?(?P<stem>w|wts?|wgts?|weights?|multiplicity|^prob|^probability)"
+)
 _WARM_UP = ("warmup", "iswarmup", "inwarmup", "burnin", "isburnin", "tune")
+_MOST_RUNS = 16
 _SHORTEST_SAMPLING = 10  # Stan's step size changes at every step of the warm-up, and never after it.
 
 
@@ -20,18 +24,8 @@ def named_like_weights(table: Mapping[str, np.ndarray]) -> list[str]:
 
 def weight_column(table: Mapping[str, np.ndarray], advice: str) -> str | None:
     """The column that holds the rows' weights, if any."""
-    found, doubtful = [], []
-    for name in named_like_weights(table):
-        values, parts = table[name].astype(float), _WEIGHTS.fullmatch(_key(name))
-        if parts is None or len(np.unique(values)) == 1:
-            continue
-        total = np.exp(min(logsumexp(values), 1)) if parts["log"] else values.sum()
-        if parts["kind"] or name == ".log_weight" or abs(total - 1) < 1e-4:
-            found.append(name)
-        elif parts["stem"] == "weight":  # A patient has one too.
-            doubtful.append(name)
-        elif parts["log"] or parts["stem"] == "weights":
-            found.append(name)
+    verdicts = {name: _is_weights(name, table[name].astype(float)) for name in named_like_weights(table)}
+    found, doubtful = ([name for name, verdict in verdicts.items() if verdict is x] for x in (True, None))
     if doubtful and not found:
         raise InputError(f"column {doubtful[0]!r} may hold the rows' weights, or a quantity of that name. {advice}")
     candidates = [sample_weights(name, table[name], advice) for name in found]
@@ -98,6 +92,21 @@ def refuse_if_by_chain(draws: Mapping[str, np.ndarray]) -> None:
             f"Every variable's shape starts {shape}, as if by chain and draw. Pass the MCMC itself or ArviZ's form of "
             "it, or put the draws on one axis."
         )
+
+
+def _is_weights(name: str, values: np.ndarray) -> bool | None:
+    """None if its name and its sum leave that in doubt."""
+    if len(np.unique(values)) == 1:
+        return False
+    log, kind, stem = cast(re.Match[str], _WEIGHTS.fullmatch(_key(name))).groups()
+    total = np.exp(min(logsumexp(values), 9)) if log else values.sum()
+    if abs(total - 1) < 1e-4 or name == ".log_weight":
+        return True
+    if kind or stem == "weights" or (log in ("log", "ln") and stem != "weight"):
+        return True
+    # A patient has a weight too. Short names are suspect only if they could be a few rounded sets that sum to one.
+    is_suspect = 0.5 < total < min(_MOST_RUNS, len(values) / 20) and (log or values.min() >= 0)
+    return None if stem in ("weight", "multiplicity") or log == "l" or is_suspect else False
 
 
 def _key(name: str) -> str:

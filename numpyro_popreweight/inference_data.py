@@ -1,6 +1,6 @@
 """ArviZ's containers and routines. This is the one place that tells ArviZ 0.x from 1.x."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import arviz as az
@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from numpyro.infer import MCMC
+from numpyro.infer.svi import SVIRunResult
 
-from .bookkeeping import counters, refuse_if_by_chain, without_warm_up
+from .bookkeeping import counters, named_like_weights, refuse_if_by_chain, without_warm_up
 from .errors import InputError, about, listing
 
 Groups = dict[str, xr.Dataset]
@@ -19,13 +20,14 @@ if TYPE_CHECKING or not az.__version__.startswith("0."):
     """The installed ArviZ's container of groups."""
 else:
     Result = az.InferenceData | xr.DataTree
-Fit: TypeAlias = Result | MCMC | xr.Dataset | xr.DataArray | pd.DataFrame | Mapping[str, Any]
+Fit: TypeAlias = Result | MCMC | SVIRunResult | xr.Dataset | xr.DataArray | pd.DataFrame | Mapping[str, Any]
 """Any form of a population's fit."""
 SAMPLE_DIMS = ("chain", "draw")
 
 _HAS_INFERENCE_DATA = az.__version__.startswith("0.")
 _CONTAINERS = (xr.DataTree, az.InferenceData) if _HAS_INFERENCE_DATA else (xr.DataTree,)
 _FEWEST_FOR_PARETO = 50
+_POINT_DRAWS, _FEWEST_POINT_DRAWS, _MOST_POINT_NUMBERS = 4000, 500, 2**24
 _SLASH = "\N{DIVISION SLASH}"  # A DataTree allows no "/" in a name, which is what NumPyro's scopes put there.
 
 
@@ -53,7 +55,7 @@ def groups_of(source: Any) -> Groups:
     elif isinstance(source, xr.DataArray) and source.name is not None:
         groups = {"posterior": source.to_dataset()}
     elif isinstance(source, Mapping | pd.DataFrame):
-        groups = {"posterior": _one_chain(source)}
+        groups = {"posterior": one_chain(source)}
     else:
         raise InputError(
             f"A {type(source).__name__} is not a fit. Pass an InferenceData, a DataTree, an MCMC, a Dataset, "
@@ -62,15 +64,19 @@ def groups_of(source: Any) -> Groups:
     return {name: _unstacked(dataset, name == "posterior") for name, dataset in groups.items()}
 
 
-def _one_chain(source: Mapping[str, Any] | pd.DataFrame) -> xr.Dataset:
-    """Draws by name, among which a single value or a pytree is the same in every draw."""
+def one_chain(source: Mapping[str, Any] | pd.DataFrame, single: Collection[str] = ()) -> xr.Dataset:
+    """Draws by name, among which a number, a pytree or an array named in ``single`` is the same in every draw."""
     draws: dict[str, np.ndarray] = {}
     points: dict[str, Any] = {}
     for name, values in source.items():
-        if _is_tree(values) or not np.ndim(values):
+        if is_tree(values) or not np.ndim(values):
             points |= leaves(str(name), values)
         else:
-            draws[str(name)] = np.asarray(values)
+            (points if name in single else draws)[str(name)] = np.asarray(values)
+    if points and not draws:
+        # Each event gets a row for each draw, so a point is repeated as often as memory allows.
+        count = np.clip(_MOST_POINT_NUMBERS // sum(map(np.size, points.values())), _FEWEST_POINT_DRAWS, _POINT_DRAWS)
+        return dataset_of({name: np.broadcast_to(x, (1, count, *np.shape(x))) for name, x in points.items()})
     lengths = {name: len(x) for name, x in draws.items()}
     if len(set(lengths.values())) != 1:
         raise InputError(f"Each hyperparameter needs the same number of draws, on its first axis; got {lengths}.")
@@ -106,7 +112,7 @@ def leaves(name: str, tree: Any) -> dict[str, Any]:
     return {name + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _is_tree(values: Any) -> bool:
+def is_tree(values: Any) -> bool:
     """Whether this is a pytree of trained parameters, not a sequence of draws."""
     if not isinstance(values, list | tuple):
         return not jax.tree_util.all_leaves([values])
@@ -116,6 +122,14 @@ def _is_tree(values: Any) -> bool:
 def posterior_of(source: Any) -> xr.Dataset:
     """The posterior of any form of fit, with ``chain`` and ``draw`` dimensions."""
     return with_chains(group(source, "posterior", "Pass the result of a fit"))
+
+
+def with_weights(groups: Groups, also: Any = None) -> xr.Dataset:
+    """The posterior, with any sampler's statistic that is named like weights, or ``also``."""
+    posterior, stats = groups["posterior"], groups.get("sample_stats", xr.Dataset())
+    by_draw = {str(name): x for name, x in stats.items() if "draw" in x.dims and name not in posterior}
+    names = [name for name, x in by_draw.items() if name == also or named_like_weights({name: x.values.ravel()})]
+    return posterior.assign({name: by_draw[name] for name in names})
 
 
 def with_chains(posterior: xr.Dataset) -> xr.Dataset:

@@ -41,7 +41,8 @@ def split_blocks(arrays: Mapping[str, Any], names: Any = None, per_event: Sequen
 
     The arrays named in ``per_event`` may have one value for each event, which is repeated for its samples.
     """
-    blocks = {name: as_column(name, values) for name, values in arrays.items()}
+    labelled = {name: x.transpose("event", ...) for name, x in arrays.items() if "event" in getattr(x, "dims", ())}
+    blocks = {name: as_column(name, values) for name, values in {**arrays, **labelled}.items()}
     leading = {x.shape[:2] for name, x in blocks.items() if name not in per_event or x.ndim > 1}
     if len(leading) != 1 or len(shape := leading.pop()) < 2 or any(len(x) != shape[0] for x in blocks.values()):
         raise InputError(

@@ -11,7 +11,7 @@ import xarray as xr
 
 from ..bookkeeping import without_warm_up
 from ..errors import InputError, case_hint, listing
-from ..inference_data import is_fit, posterior_of
+from ..inference_data import groups_of, is_fit, posterior_of, with_weights
 
 Table = dict[str, np.ndarray]
 
@@ -30,7 +30,7 @@ def as_table(source: Any) -> Table:
 def columns_in(source: Any) -> dict[str, Any]:
     """A table's columns by name, each still in its own library's form."""
     if is_fit(source) or isinstance(source, xr.DataArray):
-        source = posterior_of(source)
+        source = with_weights(groups_of(source) | {"posterior": posterior_of(source)})
     if isinstance(source, xr.Dataset):
         return columns_along(source)
     if hasattr(source, "colnames"):  # astropy

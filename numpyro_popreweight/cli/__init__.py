@@ -43,7 +43,15 @@ _analysis = _together(
     option(
         "--gw", is_flag=True, help="Gravitational-wave files: work out their priors. The default for gwtc3 and gwtc4."
     ),
-    option("--distance-prior", multiple=True, metavar="[EVENT=]KIND", help="With --gw: euclidean or source_frame."),
+    option(
+        "--distance-prior",
+        multiple=True,
+        metavar="[EVENT=]KIND",
+        help="With --gw: euclidean or source_frame, whatever the files say.",
+    ),
+    option(
+        "--spin-max", multiple=True, metavar="[EVENT=]A[,B]", help="With --gw: the prior's largest spin magnitudes."
+    ),
     option("--cosmology", metavar="NAME", help="With --gw. The default is Planck15_LAL."),
     option("--label", multiple=True, help="The analysis to read from each file. Repeat it, in order of preference."),
     option("--weights-column", metavar="NAME", help="A column of the samples' own weights, or '' for none."),
@@ -56,6 +64,12 @@ _analysis = _together(
     option("--injections-total", type=float, help="The number generated, if the file does not say."),
     option(
         "--injections-prior-column", default="prior", metavar="NAME", help="Their draw density. The default is 'prior'."
+    ),
+    option(
+        "--injections-search",
+        multiple=True,
+        metavar="COLUMN",
+        help="With --gw: a column that decides which were found, or '' for none.",
     ),
     option("--selection", metavar="FILE.py:NAME", help="A function from the hyperparameters to log ξ, or 'none'."),
     _seed,

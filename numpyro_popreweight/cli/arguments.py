@@ -4,7 +4,7 @@ import ast
 import importlib
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from ..population.selection import SelectionArgument
 
 _BUILT_IN = ("gwtc3", "gwtc4")
 _PRIOR_FLAGS = ("prior", "prior_column", "log_prior_column", "log_prior_function", "flat_prior", "gw")
-_READING_FLAGS = ("distance_prior", "cosmology", "label", "weights_column", "event_column", "rename")
+_READING_FLAGS = ("distance_prior", "spin_max", "cosmology", "label", "weights_column", "event_column", "rename")
 
 
 def check_output(path: Path, force: bool, inputs: Sequence[Any] = ()) -> None:
@@ -75,7 +75,7 @@ def catalog_source(options: dict[str, Any]) -> dict[str, Any]:
     if sum(bool(source[key]) for key in _PRIOR_FLAGS) != 1:
         flags = ", ".join("--" + key.replace("_", "-") for key in _PRIOR_FLAGS)
         raise InputError(f"Say which prior the samples were drawn under, with exactly one of {flags}.")
-    for key in ("event_column", "rename") if source["gw"] else ("distance_prior", "cosmology"):
+    for key in ("event_column", "rename") if source["gw"] else ("distance_prior", "spin_max", "cosmology"):
         if source[key]:
             raise InputError(f"--{key.replace('_', '-')} {'does not go with' if source['gw'] else 'needs'} --gw.")
     files = [str(file.absolute()) for file in list_files(options["event_files"])]
@@ -86,15 +86,12 @@ def open_catalog(source: dict[str, Any]) -> Catalog:
     """Read the events that `catalog_source` describes."""
     label, weights = list(source["label"]) or None, column_or_none(source["weights_column"])
     if source["gw"]:
-        by_event = _pairs([text for text in source["distance_prior"] if "=" in text], "--distance-prior")
-        others = [text for text in source["distance_prior"] if "=" not in text]
-        if len(others) > 1 or (others and by_event):
-            raise InputError("Give --distance-prior once, or as EVENT=KIND for each event that needs it.")
         return gw.read_events(
             source["files"],
             label=label,
             weights=weights,
-            distance_prior=others[0] if others else by_event,
+            distance_prior=_once_or_by_event(source["distance_prior"], "--distance-prior", str),
+            spin_max=_once_or_by_event(source.get("spin_max", ()), "--spin-max", _limits),
             **_cosmology(source),
         )
     factors = {name: _distribution(text) for name, text in _pairs(source["prior"], "--prior").items()}
@@ -117,7 +114,8 @@ def open_selection(options: dict[str, Any], source: dict[str, Any]) -> Selection
     if not path:
         return function and function != "none" and load_object(function)
     if source["gw"] or (_built_in(options["model"]) and not options["injections_total"]):
-        return gw.read_injections(path, **_cosmology(source))
+        searches = [name for name in options["injections_search"] if name] if options["injections_search"] else None
+        return gw.read_injections(path, searches=searches, **_cosmology(source))
     rename = _pairs(source["rename"], "--rename")
     return read_injections(
         path, total=options["injections_total"], prior=options["injections_prior_column"], rename=rename
@@ -131,6 +129,21 @@ def _built_in(spec: str) -> str | None:
 
 def _cosmology(source: dict[str, Any]) -> dict[str, Any]:
     return {"cosmology": source["cosmology"]} if source["cosmology"] else {}
+
+
+def _once_or_by_event(texts: Sequence[str], flag: str, parse: Callable[[str], Any]) -> Any:
+    if all("=" in text for text in texts):
+        return {name: parse(text) for name, text in _pairs(texts, flag).items()} or None
+    if len(texts) > 1:
+        raise InputError(f"Give {flag} once, or as EVENT=VALUE for each event that needs it.")
+    return parse(texts[0])
+
+
+def _limits(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"--spin-max takes a number, or two with a comma between them; not {text!r}.") from error
 
 
 def _pairs(texts: Sequence[str], flag: str) -> dict[str, str]:

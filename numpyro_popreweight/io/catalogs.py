@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -20,7 +21,7 @@ from .contents import Label, read_contents
 from .disk import PathLike, Paths, named_files, reading, unchanged
 
 _IDENTIFIER = re.compile(
-    r"(^|[\W_]|obj|object|source|subj|subject|target)id$|^(subject|patient|object|source|star)$", re.I
+    r"(^|[\W_]|obj|object|source|subj|subject|target)id$|^(name|subject|patient|object|source|star)$", re.I
 )
 _LONGEST_VECTOR = 16
 
@@ -155,19 +156,26 @@ def _read_events(
 def _refuse_if_several(table: Table, alone: bool, has_axes: bool) -> None:
     """Refuse to take for one event a table that looks like a survey."""
     one_event = "if the file is one event, pass event_column=False (--event-column '')."
-    if not has_axes and has_blocks(table, longer_than=_LONGEST_VECTOR):
+    all_alike = alone and all(x.ndim > 1 for x in table.values()) and len({x.shape[:2] for x in table.values()}) == 1
+    if not has_axes and has_blocks(table, longer_than=1 if all_alike else _LONGEST_VECTOR):
         shapes = {name: x.shape for name, x in table.items()}
         raise InputError(
             f"its arrays, of shapes {shapes}, may go by (event, sample). If so, pass event_column='event' "
             f"(--event-column), or the name of the array that names the events; {one_event}"
         )
     for name, x in table.items() if alone else ():
-        is_label = x.dtype.kind in "OUS" or (x.dtype.kind in "iu" and _IDENTIFIER.search(name))
+        is_label = x.dtype.kind in "OUS" or (x.dtype.kind in "iu" and (_IDENTIFIER.search(name) or _is_grouped(x)))
         if is_label and x.ndim == 1 and not counters({name: x}) and 1 < len(pd.unique(x.astype(str))) <= len(x) / 2:
             raise InputError(
                 f"column {name!r} may name several events. If so, pass event_column={name!r} (--event-column); "
                 + one_event
             )
+
+
+def _is_grouped(numbers: np.ndarray) -> bool:
+    """Whether each value's rows come together, and are many."""
+    runs = 1 + np.count_nonzero(numbers[1:] != numbers[:-1])
+    return runs < len(numbers) / _LONGEST_VECTOR and runs == len(np.unique(numbers))
 
 
 def _renamed(table: dict[str, Any], rename: Mapping[str, str], named: list[str]) -> dict[str, Any]:

@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ..bookkeeping import named_like_weights
 from ..catalog.tables import Table, as_table, columns_in, distinct
 from ..errors import InputError, listing, require
-from ..inference_data import dataset_of
+from ..inference_data import dataset_of, with_weights
 from .disk import HDF5_SUFFIXES
 from .header import MISSING
 from .netcdf import groups_in, read_tree
@@ -43,7 +44,7 @@ def read_contents(path: Path, label: Label = None, label_column: str | None = No
     if is_netcdf(path):
         tree = read_tree(path)
         is_fit = "posterior" in tree.children
-        return Contents(groups_in(tree)["posterior"] if is_fit else _with_event_dimension(tree.to_dataset()))
+        return Contents(with_weights(groups_in(tree)) if is_fit else _with_event_dimension(tree.to_dataset()))
     if suffix in HDF5_SUFFIXES:
         with h5py.File(path) as file:
             return _from_tree(file, label, usual_label)
@@ -70,6 +71,10 @@ def read_contents(path: Path, label: Label = None, label_column: str | None = No
 def _from_json(path: Path, label: Label, label_column: str | None, usual_label: str) -> Contents:
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
         tree = json.load(file)
+    if isinstance(tree, dict) and {"schema", "data"} <= tree.keys():  # pandas, by table
+        tree = tree["data"]
+    elif isinstance(tree, dict) and all(isinstance(x, dict) and "".join(x).isdigit() for x in tree.values()):
+        tree = pd.DataFrame(tree).to_dict("list")  # pandas, by column and row number
     if isinstance(tree, list) and tree and all(isinstance(row, dict) for row in tree):
         tree = pd.DataFrame(tree).to_dict("list")
     if not isinstance(tree, dict):
@@ -121,14 +126,27 @@ def _from_tree(tree: Any, label: Label, usual_label: str) -> Contents:
             return Contents(_named_columns(tree.attrs["hyperparameters"], posterior["hyperparameter_samples"]))
         priors = tree.get("priors", {})  # bilby
         priors = json.loads(priors[()]) if isinstance(priors, h5py.Dataset) else priors
-        return _columns(posterior.get("content", posterior))._replace(priors=priors or {})
+        contents = _columns(posterior.get("content", posterior))
+        return contents._replace(samples=_weights_in(tree) | columns_in(contents.samples), priors=priors or {})
     if analyses := _analyses(tree):
         label = _choose(list(analyses), label, usual_label)
         stored = tree[label].get("priors", {}).get("analytic", {}) if isinstance(tree.get(label), Mapping) else {}
         parts = [_one_table(part) for part in analyses[label]]
         table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        table = _weights_in(tree) | _weights_in(tree.get(label)) | table
         return Contents(table, label, {name: _text(np.ravel(value)[0]) for name, value in stored.items()})
     return _columns(tree)
+
+
+def _weights_in(group: Any) -> Table:
+    """Weights that lie beside a table, not in it."""
+    nodes = group.items() if isinstance(group, Mapping) else ()
+    arrays = {
+        name: np.asarray(x)
+        for name, x in nodes
+        if named_like_weights({name: np.ones(1)}) and not isinstance(x, Mapping)
+    }
+    return {name: arrays[name] for name in named_like_weights(arrays)}
 
 
 def _analyses(tree: Any) -> dict[str, list[Any]]:

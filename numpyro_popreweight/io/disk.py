@@ -28,13 +28,17 @@ def list_files(paths: Paths) -> list[Path]:
     """The files that a path, a folder, a pattern or several of these stand for."""
     files = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        if path.is_dir():
+        if path.is_dir() and not _is_in_parts(path):
             files += _in_order(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
         else:
             files += [path] if path.exists() else _in_order(map(Path, glob.glob(str(path)))) or [path]  # noqa: PTH207
     if not files:
         raise InputError(f"There are no files in {paths}.")
     return files
+
+
+def _is_in_parts(path: Path) -> bool:
+    return path.suffix == ".parquet" and path.is_dir()
 
 
 def _in_order(files: Iterable[Path]) -> list[Path]:
@@ -59,7 +63,7 @@ def named_files(paths: Paths | Mapping[str, PathLike]) -> dict[str, Path]:
 def reading(path: Path) -> Iterator[None]:
     """Name the file in every error."""
     with about(f"Cannot read {path}"):
-        if not path.is_file():
+        if not (path.is_file() or _is_in_parts(path)):
             raise InputError("there is no such file.")
         if not path.stat().st_size:
             raise InputError("the file is empty.")
@@ -71,6 +75,8 @@ def reading(path: Path) -> Iterator[None]:
         except InputError:
             raise
         except _DAMAGE as error:
+            if "Object arrays" in str(error):
+                raise InputError("an array of objects needs a pickle. Save names with .astype(str).") from error
             raise InputError(f"it is cut short, damaged, or not what its extension says ({error}).") from error
 
 

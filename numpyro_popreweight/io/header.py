@@ -20,7 +20,7 @@ LINES_INSPECTED = 60
 _ONE_COLUMN = "\x1f"  # A separator that never occurs.
 _SEPARATORS = ("\t", ";", "|", ",", " ", _ONE_COLUMN)
 _WORDS = {*MISSING[1:], "inf", "-inf", "Inf", "-Inf", "True", "False", "TRUE", "FALSE"}
-_UNIT = re.compile(r"[\[(].*[\])]|-|")
+_UNIT = re.compile(r"[\[(].*[\])]|[-=:]*")
 
 
 class Header(NamedTuple):
@@ -36,6 +36,8 @@ def find_header(text: str) -> Header:
     lines = list(islice(PLAIN.finditer(text), LINES_INSPECTED))
     for separator in _SEPARATORS:
         rows = [split(line[1], separator) for line in lines]
+        if separator == _ONE_COLUMN and any(is_row(row) and len(re.findall("[.,]", row[0])) > 1 for row in rows):
+            break
         for first, row in enumerate(rows):
             if (len(row) < 2 and separator != _ONE_COLUMN) or not all(map(is_row, rows[first : first + 2])):
                 continue
@@ -45,13 +47,21 @@ def find_header(text: str) -> Header:
             for comment in reversed(list(COMMENT.finditer(text, start, lines[first].start()))):
                 found.append(Header(separator, split(comment[1].lstrip("#% "), separator), comment.end()))
             found = [header for header in found if _could_name(header.names, row)]
+            if not found and [x[0] for x in rows[first : first + 2]] in (
+                ["0", "1"],
+                ["1", "2"],
+            ):  # R names no row numbers.
+                found = [Header(separator, ["", *names], start) for names in above if _could_name(["", *names], row)]
             if separator == " " and len(found) > 1 and found[0].end == start:
                 raise InputError(f"either {found[0].names} or the comment {found[1].names} is its header. Delete one.")
             if found:
                 return found[0]
             if all(is_row([field]) for field in row if field):
                 break  # This is no title, so a header further down would leave out data.
-    raise InputError("it has no header with rows of numbers under it. The header needs one name for each column.")
+    raise InputError(
+        "it has no header with rows of numbers under it. The header needs one name, which is no number, for each "
+        "column, and the rows' separator."
+    )
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -72,7 +82,7 @@ def filled(fields: list[str]) -> int:
 
 def _could_name(names: list[str], row: list[str]) -> bool:
     fits = filled(names) <= len(row) and filled(row) <= len(names)
-    return fits and not _are_units(names) and not any(map(NUMERAL.fullmatch, names))
+    return fits and not _are_units(names) and not any(NUMERAL.fullmatch(x) or x.endswith(",") for x in names)
 
 
 def _are_units(fields: list[str]) -> bool:

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import netCDF4
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -42,7 +43,7 @@ def save(idata: Fit, path: PathLike) -> None:
     groups = {name: _savable(dataset) for name, dataset in groups_of(idata).items()}
     root = xr.Dataset(attrs={**getattr(idata, "attrs", {}), _VERSION_ATTRIBUTE: FORMAT_VERSION})
     with replacing(path) as temporary:
-        as_tree(_savable(root), groups).to_netcdf(temporary, engine="netcdf4")
+        as_tree(_savable(root), groups).to_netcdf(temporary, engine="netcdf4", auto_complex=True)
 
 
 def load(path: PathLike) -> Result:
@@ -74,14 +75,25 @@ def read_tree(path: Path) -> xr.DataTree:
     """Read a netCDF file into memory and close it."""
     with path.open("rb") as file:
         classic = file.read(3) == b"CDF"
-    # The netCDF library would read the missing end of a classic file as zeros.
-    tree = xr.DataTree(xr.load_dataset(path, engine="scipy")) if classic else xr.load_datatree(path, engine="netcdf4")
+    if classic:  # The netCDF library would read its missing end as zeros.
+        tree = xr.DataTree(xr.load_dataset(path, engine="scipy"))
+    else:  # Given the path, xarray would reuse a handle that it still has on a file which was since replaced.
+        with netCDF4.Dataset(path, auto_complex=True) as root:
+            tree = xr.DataTree.from_dict(dict(_loaded(root)))
     if tree.attrs.get(_VERSION_ATTRIBUTE, 0) > FORMAT_VERSION:
         raise InputError(
             f"it has format {tree.attrs[_VERSION_ATTRIBUTE]}, and this version reads up to {FORMAT_VERSION}. "
             "Upgrade numpyro-popreweight."
         )
     return tree
+
+
+def _loaded(group: netCDF4.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
+    dataset = xr.open_dataset(xr.backends.NetCDF4DataStore(group)).load()
+    dataset.set_close(None)
+    yield group.path, dataset
+    for child in group.groups.values():
+        yield from _loaded(child)
 
 
 def groups_in(tree: xr.DataTree) -> Groups:
@@ -93,13 +105,17 @@ def groups_in(tree: xr.DataTree) -> Groups:
 def _savable(dataset: xr.Dataset) -> xr.Dataset:
     """netCDF holds numbers, times and text, under names that do not start with a symbol."""
     dataset = dataset.reset_index([dim for dim in dataset.dims if isinstance(dataset.indexes.get(dim), pd.MultiIndex)])
-    variables = {
-        name: (x.dims, np.asarray(x).astype(str) if x.dtype.kind == "O" else x.data, _plain(x.attrs))
-        for name, x in dataset.variables.items()
-    }
+    variables = {name: (x.dims, _storable(x), _plain(x.attrs)) for name, x in dataset.variables.items()}
     names = {name: _legal(name) for name in (*dataset.variables, *dataset.dims) if _legal(name) != name}
     record = {_NAMES_ATTRIBUTE: json.dumps({new: str(old) for old, new in names.items()})} if names else {}
     return xr.Dataset(variables, attrs=_plain(dataset.attrs) | record).set_coords(list(dataset.coords)).rename(names)
+
+
+def _storable(variable: xr.Variable) -> np.ndarray:
+    values = np.asarray(variable)
+    if values.dtype == np.float16:
+        return values.astype(np.float32)
+    return values.astype(str) if values.dtype == object else values
 
 
 def _legal(name: Hashable) -> str:
@@ -109,11 +125,14 @@ def _legal(name: Hashable) -> str:
 def _plain(attrs: Mapping[Any, Any]) -> dict[str, Any]:
     """Attributes with anything but numbers and text, alone or in a list, turned into text."""
 
-    def is_plain(value: Any) -> bool:
+    def is_number(x: Any) -> bool:
+        return isinstance(x, float | np.integer | np.floating) or (type(x) is int and abs(x) < 2**63)
+
+    plain = {}
+    for name, value in attrs.items():
         items = list(np.atleast_1d(value)) if isinstance(value, np.ndarray) else value
         items = items if isinstance(items, list | tuple) else [items]
-        return all(isinstance(x, str) for x in items) or all(
-            type(x) in (int, float) or isinstance(x, np.integer | np.floating) for x in items
-        )
-
-    return {_legal(name): value if is_plain(value) else str(value) for name, value in attrs.items()}
+        is_plain = all(isinstance(x, str) for x in items) or all(map(is_number, items))
+        reads_as_dates = name == "units" and " since " in str(value)
+        plain["original_units" if reads_as_dates else _legal(name)] = value if is_plain else str(value)
+    return plain

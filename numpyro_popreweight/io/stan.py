@@ -10,7 +10,7 @@ from ..errors import InputError
 def warm_up_rows(comments: Sequence[str], rows: int) -> int:
     """How many of the rows are warm-up. It is zero for any file that is not Stan's."""
     settings = dict(re.findall(r"^#\s*(\w+)\s*=\s*(\S+)", "\n".join(reversed(comments)), re.MULTILINE))
-    if "stan_version_major" not in settings:
+    if not settings.keys() & {"stan_version_major", "save_warmup"}:
         return 0
     if settings.get("method", "sample") not in ("sample", "sampling"):
         raise InputError(f"it comes from Stan's {settings['method']!r} method, not from sampling.")

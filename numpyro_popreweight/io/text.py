@@ -73,7 +73,7 @@ def _parse(rows: str, header: Header, labels: list[int]) -> pd.DataFrame:
             sep=r"\s+" if separator == " " else separator,
             names=range(width),
             decimal=_decimal_mark([field for row in first_rows for field in row]),
-            dtype=dict.fromkeys(labels, "category"),
+            dtype=dict.fromkeys(labels, str),
             na_values={i: MISSING for i in range(width) if i not in labels},
             keep_default_na=False,
             skipinitialspace=True,

@@ -140,19 +140,22 @@ def weighted_tables(idata: Result, catalog: Catalog) -> Iterator[tuple[Event, Ta
 def _as_reweighted(idata: Result, catalog: Catalog) -> Catalog:
     """The catalog with the samples' own weights as `reweight` took them."""
     check_catalog(catalog)
-    taken = group(idata, FIGURES).attrs.get("sample_weights", "").split("\n")
-    return catalog._settled(catalog._may_have_weights.difference(taken))
+    return catalog._settled(catalog._may_have_weights.difference(_sample_weights(idata)))
+
+
+def _sample_weights(idata: Result) -> list[str]:
+    return group(idata, FIGURES).attrs.get("sample_weights", "").splitlines()
 
 
 def _by_digest(idata: Result) -> Callable[[Event, Table], list[str]]:
     digest = group(idata, FIGURES)["digest"]
-    columns = digest["column"].values.tolist()
+    columns, needed = digest["column"].values.tolist(), _sample_weights(idata)
     stored = dict(zip(map(str, digest["event"].values), digest.values.tolist(), strict=True))
 
     def changed(event: Event, table: Table) -> list[str]:
         now = event.digests(table, columns)
         pairs = zip(columns, stored[event.name], strict=True)
-        return [name for name, then in pairs if then not in (NO_DIGEST, now.get(name, then))]
+        return [name for name, x in pairs if x not in (NO_DIGEST, now.get(name, None if name in needed else x))]
 
     return changed
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Collection
 
-import xarray as xr
-
 from ..bookkeeping import holds_logs, named_like_weights, sample_weights, weight_column
 from ..catalog.events import Weights
 from ..catalog.tables import Table, numeric_column
 from ..errors import about
-from ..inference_data import Groups, at_draws, flat_draws, with_chains
+from ..inference_data import Groups, at_draws, flat_draws, with_chains, with_weights
 from ..numerics.streams import stream
 from ..numerics.weighted import kish, systematic
 from ..results.fit_record import FIT, aligned
@@ -26,12 +24,7 @@ def possible_weights(groups: Groups, given: Weights) -> Table:
     """The variables that are, or may be, the draws' weights."""
     if given is False or (given is None and FIGURES in groups):
         return {}
-    posterior, stats = with_chains(groups["posterior"]), groups.get("sample_stats", xr.Dataset())
-    variables = flat_draws(posterior)
-    if in_stats := [
-        name for name, x in stats.items() if name == given or named_like_weights({str(name): x.values.ravel()})
-    ]:
-        variables |= flat_draws(aligned(stats[in_stats], posterior))
+    variables, stats = flat_draws(with_chains(with_weights(groups, given))), groups.get("sample_stats", ())
     names = named_like_weights(variables)
     if FIT in groups or "diverging" in stats or "divergent" in stats:
         names = list(filter(holds_logs, names))  # NUTS gives no weights, though its user may add some.

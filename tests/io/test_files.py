@@ -54,6 +54,8 @@ def read(path, **options):
         "# " + CLEAN.replace("prior\n", "prior\n# [kg],-\n"),
         CLEAN.replace("\n-2", "\n# 0.2,0.7\n-2"),
         CLEAN.replace("\n", "\r"),
+        '"theta" "prior"\n"1" 0.1 0.5\n"2" -2.25 1\n"3" 3e-7 2.5\n',
+        CLEAN.replace("prior\n", "prior\n-----,-----\n"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         pd.DataFrame(TABLE).to_csv(),
     ],
@@ -97,6 +99,8 @@ def test_text_loses_no_digit(tmp_path_factory, values, separator, columns):
         ("A.txt", b"My run\n# theta prior\n1 2\n", "is its header"),
         ("A.csv", b"source_id,prior\n7,1\n7,1\n8,1\n8,1\n", "event_column='source_id'"),
         ("A.csv", b"warmup,prior\n1,1\n1,2\n", "every row is marked as warm-up"),
+        ("A.csv", b"theta,prior,850\n0.1,0.5,1.5\n0.2,0.5,1.5\n", "no header"),
+        ("A.csv", b"kic,prior\n" + b"7,1\n" * 20 + b"8,1\n" * 20, "event_column='kic'"),
         ("A.pkl", pickle.dumps(TABLE), "pickle"),
         ("A.npz", pickle.dumps(TABLE), "pickle"),
         ("A.json", b'{"posterior": {"content"', "cut short"),
@@ -122,6 +126,7 @@ WRITERS = {
     "A.h5": lambda path: write_hdf5(path, **TABLE, seed=3),
     "A.hdf5": lambda path: write_hdf5(path, samples=pd.DataFrame(TABLE).to_records(index=False)),
     "A.json": lambda path: path.write_text(json.dumps({key: x.tolist() for key, x in TABLE.items()})),
+    "A.JSON": lambda path: pd.DataFrame(TABLE).to_json(path),
     "A.nc": lambda path: DATASET.to_netcdf(path, engine="scipy"),
     "A.nc4": lambda path: pr.save(TABLE, path),
 }
@@ -144,6 +149,18 @@ def test_a_long_table_keeps_names_and_order(tmp_path):
         "NA": {"y": [2]},
         "Ward #2": {"y": [4]},
     }
+
+
+def test_names_that_look_like_numbers_stay_apart(tmp_path):
+    (tmp_path / "all.csv").write_text("event,x\n1.1,1\n1.10,2\n007,3\n7,4\n")
+    assert list(read(tmp_path / "all.csv", prior=pr.FLAT)) == ["1.1", "1.10", "007", "7"]
+
+
+def test_a_replaced_file_is_read_anew_while_arviz_has_the_old_one_open(tmp_path):
+    pr.save({"mu": [1.0, 2.0]}, tmp_path / "a.nc")
+    old = az.from_netcdf(tmp_path / "a.nc")
+    pr.save({"mu": [3.0, 4.0]}, tmp_path / "a.nc")
+    assert pr.load(tmp_path / "a.nc")["posterior"]["mu"].values.tolist() == [[3, 4]] and "posterior" in old
 
 
 def test_a_cell_of_two_lines(tmp_path):

@@ -1,16 +1,20 @@
 """What a table says about its own rows, in events, injections and fits alike."""
 
+import json
+
+import h5py
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from helpers import few_samples, group
+from helpers import as_idata, few_samples, group
 from numpy.testing import assert_allclose
 from numpyro.infer.util import log_density
 from scipy import stats
 
 import numpyro_popreweight as pr
+from numpyro_popreweight.inference_data import dataset_of
 
 GRID, MUS = np.linspace(-8, 10, 1801), {"mu": np.zeros(8)}
 LIKELIHOOD = stats.norm.pdf(GRID, 2)  # Under N(0, 1) the mean is 1. Without the weights it is 0.
@@ -134,3 +138,30 @@ def test_a_counter_does_not_hide_a_chain_s_autocorrelation(rng):
     walk = np.convolve(rng.normal(size=4099), np.ones(100) / 10, "valid")
     catalog = pr.Catalog({"A": {"theta": walk, "iteration": np.arange(4000.0)}}, prior=pr.FLAT)
     assert pr.diagnose(pr.reweight(MUS, population, catalog))["redundancy"].item() > 50
+
+
+@pytest.mark.parametrize("name", ["A.h5", "A.json", "A.nc"])
+def test_weights_beside_the_table(name, tmp_path):
+    path = tmp_path / name
+    if name == "A.h5":
+        with h5py.File(path, "w") as file:
+            file.update(samples=pd.DataFrame({"theta": GRID}).to_records(index=False), weights=LIKELIHOOD)
+    elif name == "A.json":
+        path.write_text(json.dumps({"posterior": {"theta": GRID.tolist()}, "weights": LIKELIHOOD.tolist()}))
+    else:
+        groups = {"posterior": {"theta": GRID[None]}, "sample_stats": {"log_weights": np.log(LIKELIHOOD)[None]}}
+        pr.save(as_idata(**{key: dataset_of(arrays) for key, arrays in groups.items()}), path)
+    assert mean_of(pr.read_catalog(path, prior=pr.FLAT)["A"])["mean"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("total", [0.998, 2])
+def test_a_short_name_that_nearly_sums_to_one_or_to_a_few_is_asked_about(total):
+    with pytest.raises(pr.InputError, match="'w' may hold"):
+        mean_of({"theta": GRID, "w": total * LIKELIHOOD / LIKELIHOOD.sum()})
+    assert mean_of({"theta": GRID, "w": -LIKELIHOOD})["mean"] == pytest.approx(0, abs=1e-6)
+
+
+def test_weights_that_were_deleted_since_are_missed():
+    result = pr.reweight(MUS, population, pr.Catalog({"A": {"theta": GRID, "weights": LIKELIHOOD}}, prior=pr.FLAT))
+    with pytest.raises(pr.InputError, match="'weights' has changed"):
+        pr.summary(result, pr.Catalog({"A": {"theta": GRID}}, prior=pr.FLAT))

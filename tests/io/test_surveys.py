@@ -26,6 +26,7 @@ WRITERS = {
     "long.parquet": lambda path: pd.DataFrame(LONG).to_parquet(path),
     "indexed.parquet": lambda path: pd.DataFrame(MIXED).set_index("event").to_parquet(path),
     "cells.parquet": lambda path: pd.DataFrame(CELLS | {"theta": list(BLOCK)}).to_parquet(path),
+    "parts.parquet": lambda path: pd.DataFrame(LONG | {"run": "x"}).to_parquet(path, partition_cols=["run"]),
     "long.fits": lambda path: Table(MIXED).write(path),
     "cells.fits.gz": lambda path: Table(CELLS).write(path),
     "long.ecsv": lambda path: Table(LONG).write(path),
@@ -43,7 +44,7 @@ def assert_survey(catalog, names=NAMES):
 def test_a_survey_whole_and_cut_short(name, tmp_path):
     WRITERS[name](path := tmp_path / name)
     assert_survey(pr.read_catalog(path, prior=pr.FLAT))
-    if not name.endswith("ecsv"):
+    if name not in ("long.ecsv", "parts.parquet"):
         path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
         with pytest.raises(pr.InputError, match=name):
             pr.read_catalog(path, prior=pr.FLAT)
@@ -51,6 +52,8 @@ def test_a_survey_whole_and_cut_short(name, tmp_path):
 
 def test_surveys_in_memory():
     assert_survey(pr.Catalog.from_arrays({"theta": BLOCK}, names=NAMES, prior=pr.FLAT))
+    by_sample = xr.DataArray(BLOCK.T, dims=("sample", "event"))
+    assert_survey(pr.Catalog.from_arrays({"theta": by_sample}, names=NAMES, prior=pr.FLAT))
     for table in (LONG, pd.DataFrame(MIXED), Table(CELLS), QTable(LONG, units={"theta": "m"})):
         assert_survey(pr.Catalog.from_table(table, prior=pr.FLAT))
     assert_survey(pr.Catalog(dict(zip(NAMES, (Table({"theta": x}) for x in BLOCK), strict=True)), prior=pr.FLAT))
@@ -121,6 +124,9 @@ def test_odd_names_labels_and_attributes_are_saved(catalog, tmp_path):
         "grid": np.eye(2),
         "n": 3,
     }
+    posterior = posterior.assign(half=posterior["z"].astype("f2"), wave=posterior["z"] * 1j).assign_attrs(entropy=2**70)
+    posterior["z"].attrs["units"] = "days since launch"
+    posterior.coords["when"] = "cell", pd.date_range("2020", periods=2, tz="UTC")
     events = {
         name: table | {"m/s": table["theta"], ".draw": np.arange(1000)} for name, table in normal_events().items()
     }
@@ -129,6 +135,7 @@ def test_odd_names_labels_and_attributes_are_saved(catalog, tmp_path):
     saved = pr.load(tmp_path / "out.nc")
     assert_array_equal(saved["posterior"]["(Intercept)"], posterior["mu"])
     assert saved["posterior"]["i"].values.tolist() == [1, 2] and saved["posterior"].attrs["n"] == 3
+    assert (saved["posterior"]["wave"] == 1j).all() and (saved["posterior"]["z"] == 1).all()
     means = pr.summary(saved, catalog)["mean"]["A"]
     assert means["m/s"] == means["theta"]
 
