@@ -5,6 +5,7 @@ from . import toy as toy
 from .catalog.catalog import Catalog as Catalog
 from .catalog.injections import Injections as Injections
 from .catalog.priors import FLAT as FLAT
+from .catalog.priors import IN_MODEL as IN_MODEL
 from .catalog.priors import Prior as Prior
 from .errors import InputError as InputError
 from .errors import ReweightingWarning as ReweightingWarning

@@ -11,7 +11,7 @@ import xarray as xr
 from ..errors import InputError, about, listing
 from ..inference_data import is_fit
 from .events import Event, Form, Weights
-from .priors import OfTable, Prior, as_prior
+from .priors import InModel, OfTable, Prior, as_prior
 from .surveys import Survey, split_blocks, split_events, split_table
 from .tables import Table, columns_in, distinct, is_numeric
 
@@ -31,7 +31,8 @@ class Catalog:
         Events may differ in length. Arrays are not copied.
     prior
         ``{"theta": distribution}``, the name of a column that holds the prior's density, or `FLAT`.
-        With a mapping, only the factors that the population replaces are divided out.
+        With a mapping, only the factors that the population replaces are divided out. `IN_MODEL` says that the model
+        is a script which sums over these samples itself, default prior included.
     log_prior
         The name of a column that holds the log density, or a function from a dict of columns to it.
         Give exactly one of ``prior`` and ``log_prior``.
@@ -147,6 +148,9 @@ class Catalog:
             raise InputError("A catalog needs at least one event.")
         self.events = dict(zip(distinct((event.name for event in events), "event"), events, strict=True))
         self.forms = _common_forms(events)
+        self._in_model = isinstance(events[0].prior, InModel)
+        if any(isinstance(event.prior, InModel) != self._in_model for event in events):
+            raise InputError("IN_MODEL must be the prior of every event or of none: a script weighs them all.")
         for event in events:
             if differing := event.covariates.keys() ^ events[0].covariates.keys():
                 raise InputError(

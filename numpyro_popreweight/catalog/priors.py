@@ -81,7 +81,17 @@ class Flat(Prior):
         return "FLAT"
 
 
-FLAT = Flat()
+class InModel(Prior):
+    """The model is a script which sums over the samples, and divides their default prior out itself."""
+
+    def log_density(self, table: Table, parameters: Sequence[str]) -> np.ndarray:
+        raise InputError("IN_MODEL is for a script that sums over the samples. Here, say what the default prior is.")
+
+    def __repr__(self) -> str:
+        return "IN_MODEL"
+
+
+FLAT, IN_MODEL = Flat(), InModel()
 
 
 @dataclass

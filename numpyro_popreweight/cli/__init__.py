@@ -31,6 +31,7 @@ _seed = option("--seed", default=0, show_default=True, help="The random seed.")
 _analysis = _together(
     click.argument("event_files", nargs=-1, required=True),
     option("--model", required=True, help="file.py:name, module:name, gwtc3 or gwtc4."),
+    option("--model-args", metavar="FILE.py:NAME", help="The model's arguments: a tuple, or a dict by keyword."),
     option("--output", "-o", type=PATH, required=True, help="The netCDF file to write."),
     _force,
     option(
@@ -40,6 +41,7 @@ _analysis = _together(
     option("--log-prior-column", metavar="NAME", help="A column that holds its logarithm."),
     option("--log-prior-function", metavar="FILE.py:NAME", help="A function from a dict of columns to the log prior."),
     option("--flat-prior", is_flag=True, help="The default prior was flat."),
+    option("--prior-in-model", is_flag=True, help="The model is a script that sums over the samples itself."),
     option(
         "--gw", is_flag=True, help="Gravitational-wave files: work out their priors. The default for gwtc3 and gwtc4."
     ),

@@ -13,14 +13,14 @@ from numpyro import distributions as dist
 
 from .. import gw
 from ..catalog.catalog import Catalog
-from ..catalog.priors import FLAT
+from ..catalog.priors import FLAT, IN_MODEL
 from ..errors import InputError, listing
 from ..io.catalogs import read_catalog, read_injections
 from ..io.disk import check_writable, list_files
 from ..population.selection import SelectionArgument
 
 _BUILT_IN = ("gwtc3", "gwtc4")
-_PRIOR_FLAGS = ("prior", "prior_column", "log_prior_column", "log_prior_function", "flat_prior", "gw")
+_PRIOR_FLAGS = ("prior", "prior_column", "log_prior_column", "log_prior_function", "flat_prior", "prior_in_model", "gw")
 _READING_FLAGS = ("distance_prior", "spin_max", "cosmology", "label", "weights_column", "event_column", "rename")
 
 
@@ -38,7 +38,11 @@ def check_output(path: Path, force: bool, inputs: Sequence[Any] = ()) -> None:
 
 def input_files(options: dict[str, Any]) -> list[str]:
     """Every file that the options of `run` or `fit` name."""
-    scripts = [options[key].rpartition(":")[0] for key in ("model", "selection", "log_prior_function") if options[key]]
+    scripts = [
+        options[key].rpartition(":")[0]
+        for key in ("model", "model_args", "selection", "log_prior_function")
+        if options[key]
+    ]
     named = [*options["event_files"], *options.get("posterior", ()), options["injections"]]
     files = list_files([*filter(None, named), *(script for script in scripts if script.endswith(".py"))])
     return [str(file.absolute()) for file in files]
@@ -68,6 +72,14 @@ def load_object(spec: str) -> Any:
     return names[name]
 
 
+def model_arguments(spec: str | None) -> dict[str, Any]:
+    """``model_args`` or ``model_kwargs``."""
+    arguments = load_object(spec) if spec else ()
+    if not isinstance(arguments, tuple | list | dict):
+        raise InputError(f"--model-args must name a tuple or a dict, not a {type(arguments).__name__}.")
+    return {"model_kwargs" if isinstance(arguments, dict) else "model_args": arguments}
+
+
 def catalog_source(options: dict[str, Any]) -> dict[str, Any]:
     """The options that say how to read the events. A result keeps them, for `summary` and `report`."""
     source = {key: options[key] for key in (*_PRIOR_FLAGS, *_READING_FLAGS)}
@@ -95,13 +107,14 @@ def open_catalog(source: dict[str, Any]) -> Catalog:
             **_cosmology(source),
         )
     factors = {name: _distribution(text) for name, text in _pairs(source["prior"], "--prior").items()}
+    in_model = IN_MODEL if source["prior_in_model"] else None
     return read_catalog(
         source["files"],
         label=label,
         event_column=column_or_none(source["event_column"]),
         rename=_pairs(source["rename"], "--rename"),
         weights=weights,
-        prior=FLAT if source["flat_prior"] else factors or source["prior_column"],
+        prior=FLAT if source["flat_prior"] else in_model or factors or source["prior_column"],
         log_prior=load_object(spec) if (spec := source["log_prior_function"]) else source["log_prior_column"],
     )
 

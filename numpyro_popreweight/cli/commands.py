@@ -25,6 +25,7 @@ from .arguments import (
     column_or_none,
     input_files,
     load_object,
+    model_arguments,
     open_catalog,
     open_selection,
 )
@@ -56,6 +57,7 @@ def run(**options: Any) -> None:
             parameters=options["parameter"] or None,
             columns=options["column"] or None,
             posterior_weights=column_or_none(options["posterior_weights"]),
+            **model_arguments(options["model_args"]),
         )
     check_output(options["output"], True)  # By now the model's own modules are imported.
     _save_with_source(result, source, options["output"])
@@ -78,6 +80,7 @@ def fit(**options: Any) -> None:
         cuts=None if options["max_variance"] is None else pr.Cuts(max_variance=options["max_variance"]),
         parameters=options["parameter"] or None,
         **{key: options[key] for key in ("num_warmup", "num_samples", "num_chains", "rate")},
+        **model_arguments(options["model_args"]),
     )
     check_output(options["output"], True)
     pr.save(idata, options["output"])
@@ -190,6 +193,7 @@ def _without_code(source: dict[str, Any]) -> dict[str, Any]:
         "prior": factors,
         "flat_prior": not (factors or any(columns.values())),
         "log_prior_function": None,
+        "prior_in_model": False,
     }
 
 

@@ -14,10 +14,10 @@ import numpy as np
 from jax import lax
 
 from .calls import known_function, open_calls, slope, with_slopes
-from .graph import Node, ancestry, apply
+from .graph import Node, ancestry, apply, placeholders
 
 Index = tuple[Any, ...]
-"""One entry per axis: an int, or along the event axis the node that holds the event's position."""
+"""One entry per axis: an int, or along an axis of events the node that holds the event's position on it."""
 Element = Callable[[Node, Index], Node]
 
 LONGEST_UNROLLED = 16
@@ -114,13 +114,32 @@ def _reshape(node: Node, index: Index, element: Element) -> Node | None:
     strides = [math.prod(node.shape[axis + 1 :]) for axis in range(len(index))]
     offset = sum(entry * stride for entry, stride in zip(index, strides, strict=True) if not isinstance(entry, Node))
     source: list[Any] = [int(entry) for entry in np.unravel_index(offset, x.shape)]
-    axes = {(size, math.prod(x.shape[axis + 1 :])): axis for axis, size in enumerate(x.shape)}
-    for entry, size, stride in zip(index, node.shape, strides, strict=True):
-        if isinstance(entry, Node) and size > 1:
-            if (size, stride) not in axes:
+    moving = {axis: entry for axis, entry in enumerate(index) if isinstance(entry, Node) and node.shape[axis] > 1}
+    for axis in list(moving):
+        if parts := _axes_within(x.shape, node.shape, axis):
+            for part, digit in zip(parts, _digits(moving.pop(axis), [x.shape[i] for i in parts]), strict=True):
+                source[part] = digit
+    for axis in range(len(x.shape)):
+        if (parts := _axes_within(node.shape, x.shape, axis)) and moving.keys() >= set(parts):
+            digits = [moving.pop(part) for part in parts]
+            (source[axis],) = placeholders(digits, "event").values()
+            if digits != _digits(source[axis], [node.shape[i] for i in parts]):  # They lead to another event.
                 return None
-            source[axes[size, stride]] = entry
-    return element(x, tuple(source))
+    return None if moving else element(x, tuple(source))
+
+
+def _axes_within(shape: tuple[int, ...], other: tuple[int, ...], axis: int) -> list[int]:
+    """The axes that a reshape makes of exactly one axis of the other shape, if there are such."""
+    low, high = math.prod(other[axis + 1 :]), math.prod(other[axis:])
+    inside = [i for i, n in enumerate(shape) if n > 1 and low <= math.prod(shape[i + 1 :]) <= high // n]
+    return inside if math.prod(shape[i] for i in inside) == other[axis] else []
+
+
+def _digits(position: Node, sizes: list[int]) -> list[Node]:
+    """An event's position in each of some nested plates."""
+    if len(sizes) == 1:
+        return [position]
+    return apply(lambda i: [i // math.prod(sizes[axis + 1 :]) % n for axis, n in enumerate(sizes)], position)
 
 
 def _slice(node: Node, index: Index, element: Element) -> Node | None:

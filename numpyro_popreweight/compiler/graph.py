@@ -61,6 +61,10 @@ class Node:
         return "hyper" in self.kinds and len(self.kinds) > 1
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def is_float(self) -> bool:
         return jnp.issubdtype(self.dtype, jnp.floating)
 
@@ -94,6 +98,12 @@ def placeholder(kind: str, name: str, shape: tuple[int, ...], dtype: Any) -> Nod
     return Node(jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(widest)), name=(kind, name))
 
 
+def constant(value: Any, dtype: Any) -> Node:
+    """An array that no input changes."""
+    value = np.asarray(value, dtype)
+    return Node(value, value=value)
+
+
 def placeholders(outputs: Any, kind: str) -> dict[str, Node]:
     """The inputs of one kind that a pytree of nodes needs, by name."""
     return {node.name[1]: node for node in ancestry(outputs) if node.name and node.name[0] == kind}
@@ -101,7 +111,7 @@ def placeholders(outputs: Any, kind: str) -> dict[str, Node]:
 
 def largest(nodes: Iterable[Node]) -> int:
     """The most numbers that any of these holds."""
-    return max((math.prod(node.shape) for node in nodes), default=1)
+    return max((node.size for node in nodes), default=1)
 
 
 def apply(function: Callable[..., Any], *arguments: Any) -> Any:

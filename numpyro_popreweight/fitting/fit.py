@@ -16,6 +16,7 @@ from ..kernel.sweeper import Sweeper
 from ..numerics.streams import RngKey, seed_of, stream
 from ..population.failures import check_evidence
 from ..population.model import Model, ModelFunction
+from ..population.point import check_trained
 from ..population.selection import Selection, SelectionArgument
 from ..results import fit_trouble
 from ..results.fit_record import FIT
@@ -86,6 +87,7 @@ def fit(
         likelihood = Likelihood(
             Model(model, model_args, model_kwargs, parameters), catalog, Selection.of(selection), rate, cuts
         )
+        check_trained(likelihood.hyperprior)
         key = jax.random.key(stream(seed, "fit").integers(2**63))
         try:
             draws = nuts.sample(

@@ -90,6 +90,8 @@ class Likelihood:
         check_catalog(catalog)
         if not isinstance(cuts, Cuts):
             raise InputError(f"cuts= takes Cuts(max_variance=...), or Cuts() for none; not {cuts!r}.")
+        if catalog._in_model:
+            raise InputError("With IN_MODEL the model is already the whole likelihood. Run NumPyro's MCMC on it.")
         population = model.read(Layout.of(catalog), None)
         assert population.hyperprior is not None
         self.catalog = catalog = catalog._settled(population.names)

@@ -174,7 +174,7 @@ def _refuse_if_several(table: Table, alone: bool, has_axes: bool) -> None:
 
 def _is_grouped(numbers: np.ndarray) -> bool:
     """Whether each value's rows come together, and are many."""
-    runs = 1 + np.count_nonzero(numbers[1:] != numbers[:-1])
+    runs = 1 + int(np.count_nonzero(numbers[1:] != numbers[:-1]))
     return runs < len(numbers) / _LONGEST_VECTOR and runs == len(np.unique(numbers))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..compiler.stages import Terms
+from ..compiler.stages import Arrays, Terms
 from ..compiler.tracing import precision
 from ..numerics.dependence import autocorrelation_time
 from .executables import compiled
@@ -81,11 +81,7 @@ class Sweeper:
         if uniforms is not None:
             seated[seating.lane, seating.seat] = np.minimum(uniforms, 1 - np.finfo(self._dtype).epsneg)
 
-        offset = log_base[log_base > -np.inf].mean()
-        centred = np.full(tiling.capacity, -np.inf, self._dtype)
-        centred[:size] = log_base - offset
-        columns = {name: padded(x, tiling.capacity) for name, x in columns.items()}
-        rows = Rows(columns, centred, covariates, np.int32(-(-size // tiling.chunk)))
+        rows, offset = as_rows(columns, log_base, covariates, tiling, self._dtype)
 
         def call(start: int) -> Swept:
             part = slice(start, start + tiling.lanes)
@@ -98,11 +94,7 @@ class Sweeper:
             by_lane.append(swept[:2])
             marginal += swept.marginal
         row, sums = (np.concatenate(parts)[seating.lane] for parts in zip(*by_lane, strict=True))
-        total, squares, shift = sums.astype(float).T
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return Weighed(
-                row[np.arange(len(row)), seating.seat], np.log(total) + shift + offset, total**2 / squares, marginal
-            )
+        return Weighed(row[np.arange(len(row)), seating.seat], *evidence_and_ess(sums, offset), marginal)
 
     def _is_autocorrelated(self, count: int) -> bool:
         firsts = np.array([x.reshape(count, -1)[:, 0] for x in self.hyper.values() if x.size], float).reshape(-1, count)
@@ -155,3 +147,21 @@ class Sweeper:
             if key not in self._held and sum(n for n, _ in list(self._held)) * self._term_bytes < _HELD_TERM_BYTES:
                 self._held[key] = compute()
         return self._held[key] if key in self._held else compute()
+
+
+def as_rows(
+    columns: Arrays, log_base: np.ndarray, covariates: Arrays, tiling: Tiling, dtype: np.dtype
+) -> tuple[Rows, float]:
+    """An event for the kernel, and what was taken off its log weights to keep them in range."""
+    size, offset = len(log_base), log_base[log_base > -np.inf].mean()
+    centred = np.full(tiling.capacity, -np.inf, dtype)
+    centred[:size] = log_base - offset
+    columns = {name: padded(x, tiling.capacity) for name, x in columns.items()}
+    return Rows(columns, centred, covariates, np.int32(-(-size // tiling.chunk))), offset
+
+
+def evidence_and_ess(sums: np.ndarray, offset: Any) -> tuple[np.ndarray, np.ndarray]:
+    """log Z and the ESS, from the kernel's sums."""
+    total, squares, shift = np.moveaxis(sums.astype(float), -1, 0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.log(total) + shift + offset, total**2 / squares

@@ -16,6 +16,7 @@ _FEWEST_LANES, _MOST_LANES = 16, 4096
 _WEIGHTS_PER_CALL = 2**28
 _TERM_BYTES_PER_CALL = 2**26
 _ROWS_WORTH_A_COMPILATION = 10**7
+_NUMBERS_SORTED_BY = 64
 
 
 class Seating(NamedTuple):
@@ -29,11 +30,16 @@ class Seating(NamedTuple):
 
 
 def first_equal(hyper: dict[str, np.ndarray], count: int) -> np.ndarray:
-    """For each draw, the first draw with the same values."""
-    values = np.hstack([np.zeros((count, 1)), *(x.reshape(count, -1) for x in hyper.values())])
+    """For each draw, the first draw with the same values, or itself. Only a few of a long array's are sorted by."""
+    arrays = [x.reshape(count, -1) for x in hyper.values()]
+    values = np.hstack([np.zeros((count, 1)), *(x[:, :: 1 + x.shape[1] // _NUMBERS_SORTED_BY] for x in arrays)])
     rows = np.ascontiguousarray(values).view(f"V{values.itemsize * values.shape[1]}").ravel()
     _, first, inverse = np.unique(rows, return_index=True, return_inverse=True)
-    return first[inverse]
+    first, long = first[inverse], [x for x in arrays if x.shape[1] >= _NUMBERS_SORTED_BY]
+    for draw in np.flatnonzero(first != np.arange(count)) if long else ():
+        if not all(np.array_equal(x[draw], x[first[draw]]) for x in long):
+            first[draw] = draw
+    return first
 
 
 def seat(draws: np.ndarray, seats_per_lane: int | None = None) -> Seating:

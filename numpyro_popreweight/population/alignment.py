@@ -1,7 +1,7 @@
 """How a NumPyro model lines up with a catalog: as the model of one event, or of all in a plate."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro import handlers
 
+from ..catalog.events import Form
+from ..compiler.elements import element_of
 from ..compiler.graph import Node, placeholder
 from ..compiler.stages import Arrays
 from ..errors import InputError, listing
-from .layout import Layout
+from .axes import Axes, events_first, in_place, one_events
+from .layout import POSITION, Layout
 from .roles import SHARED, parameter_sites
 from .sites import Site, given, run_model, survey
 
@@ -28,13 +31,32 @@ class Alignment:
     covariates: dict[str, Node]
     """What a model of one event takes as keyword arguments."""
     sites: dict[str, Site]
-    axes: dict[str, int | None]
-    """Each event parameter's axis of events, or None in a model of one event."""
+    axes: dict[str, Axes]
+    """Each event parameter's axes of events."""
 
     @property
     def joint(self) -> bool:
         """Whether the sites hold all events."""
-        return None not in self.axes.values()
+        return all(self.axes.values())
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The shape of an array with one number for each event that the model has."""
+        return (self.layout.size,) if self.joint else ()
+
+    @property
+    def position(self) -> Node:
+        """The input that picks an event out of a joint model."""
+        return placeholder("event", POSITION, (), int)
+
+    def with_columns(self, axes: dict[str, Axes]) -> "Alignment":
+        """As if the catalog had a column for each of these sites."""
+        forms = {n: Form(one_events(self.sites[n].shape, x), self.sites[n].dtype) for n, x in axes.items()}
+        return replace(self, layout=self.layout._replace(forms=self.layout.forms | forms), axes=self.axes | axes)
+
+    def given(self, values: Arrays) -> Callable[..., Any]:
+        """The model with these values in place."""
+        return given(self.call, values, dict(x.tree for x in self.sites.values() if x.tree and x.name in values))
 
     def input(self, name: str) -> Node:
         """The column that a site takes: one sample, or in a joint model one for each event."""
@@ -43,29 +65,29 @@ class Alignment:
 
     def as_site(self, name: str, column: Array, dtype: Any = None) -> Array:
         """A column in its site's shape, and by default its type. A single row gives an event axis of length 1."""
-        site, axis = self.sites[name], self.axes[name]
-        if axis is None:
-            return column.reshape(site.shape).astype(dtype or site.dtype)
-        others = site.shape[:axis] + site.shape[axis + 1 :]
-        return jnp.moveaxis(column.reshape(-1, *others), 0, axis).astype(dtype or site.dtype)
+        site = self.sites[name]
+        return in_place(column, site.shape, self.axes[name]).astype(dtype or site.dtype)
 
-    def by_event(self, name: str, log_prob: Array, inside: Array) -> tuple[Array, Array]:
-        """The term of a parameter's site, summed over all axes but that of the events."""
-        if (axis := self.axes[name]) is None:
-            return log_prob.sum(), inside.all()
-        log_prob, inside = (jnp.moveaxis(x, axis, 0) for x in (log_prob, inside))
-        shape, others = (self.layout.size, *log_prob.shape[1:]), tuple(range(1, log_prob.ndim))
-        return jnp.broadcast_to(log_prob, shape).sum(others), jnp.broadcast_to(inside, shape).all(others)
+    def by_event(self, name: str, axes: Axes, log_prob: Array, inside: Array) -> tuple[Array, Array]:
+        """The term of a site, summed over all axes but those of the events."""
+        shape = [self.sites[name].shape[axis] if axis in axes else n for axis, n in enumerate(log_prob.shape)]
+        log_prob, inside = (events_first(jnp.broadcast_to(x, shape), axes) for x in (log_prob, inside))
+        others = tuple(range(len(self.batch), log_prob.ndim))
+        return log_prob.sum(others), inside.all(others)
+
+    def own_element(self, array: Node, index: tuple[int, ...] = (), rows: Mapping[Node, Node] | None = None) -> Node:
+        """One event's element of an array by event. ``rows`` has its row of any input that is not a column."""
+        rows = {self.input(name): self.layout.column(name) for name in self.axes} | dict(rows or {})
+        return element_of(array, (self.position, *index), {whole: (0, row) for whole, row in rows.items()})
 
     def simulate(self, hyper_names: list[str], key: Array, hyper: Arrays) -> Arrays:
         """New parameters for every event, at one hyper draw."""
         layout = self.layout
-        model = given(self.call, {name: hyper[name] for name in hyper_names if name in hyper})
+        model = self.given({name: hyper[name] for name in hyper_names if name in hyper})
 
         def run(key: Array, covariates: Arrays) -> Arrays:
             traced = run_model(handlers.seed(model, key), {}, covariates)
-            values = {name: jnp.atleast_1d(traced[name]["value"]) for name in self.axes}
-            return {name: jnp.moveaxis(values[name], axis or 0, 0) for name, axis in self.axes.items()}
+            return {name: events_first(jnp.asarray(traced[name]["value"]), axes) for name, axes in self.axes.items()}
 
         covariates = {name: layout.covariates[name] for name in self.covariates}
         drawn = run(key, {}) if self.joint else jax.vmap(run)(jax.random.split(key, layout.size), covariates)
@@ -92,10 +114,10 @@ def _attempt(
     try:
         sites = survey(call, covariates)
         names = parameter_sites(sites, layout, parameters)
-        axes = {name: sites[name].event_axis(layout.forms[name], layout.size) for name in names}
+        axes = {name: sites[name].event_axes(layout.forms[name], layout.size) for name in names}
     except (TypeError, ValueError, IndexError, AssertionError) as error:
         return error
-    outside = [name for name, axis in axes.items() if axis is None]
+    outside = [name for name in axes if not axes[name]]
     if 0 < len(outside) < len(axes):
         return InputError(
             f"Site {listing(outside)} is named like a column but is outside the events' plate. If it is a "

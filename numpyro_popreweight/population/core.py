@@ -21,7 +21,9 @@ from ..kernel.executables import run
 from ..kernel.interface import LogDensity
 from ..kernel.plain import Plain
 from ..kernel.rows import RowFunction
+from .axes import Axes, events_first, possible_axes
 from .bounds import log_densities, off_bounds
+from .labels import Labels
 from .layout import POSITION
 
 
@@ -59,6 +61,10 @@ class Population:
     """Some hyper draws, at which to find out how the density behaves at a bound."""
     follows_fit: bool = False
     """Whether the posterior is a result of `fit`, whose treatment of the samples must be kept."""
+    labels: Labels | None = None
+    """The discrete latents that the density is summed over. They are also among the derived sites."""
+    event_axes: dict[str, Axes] = field(default_factory=dict)
+    """Where the events are in each parameter's site."""
     _priors: dict[int, tuple[Prior, Prior]] = field(default_factory=dict)
 
     @cached_property
@@ -129,6 +135,13 @@ class Population:
         """Whether the rows list discrete values with their probabilities, so that sums over them are exact."""
         whole = (name in self.discrete or event.forms[name].dtype.kind != "f" for name in self.parameters)
         return event.weights is not None and all(whole)
+
+    def by_event(self, name: str, fitted: np.ndarray) -> np.ndarray:
+        """A joint fit's own draws of a parameter, by draw and event."""
+        axes = self.event_axes.get(name, ())
+        if axes not in possible_axes(fitted.shape[1:], self.num_events):
+            return fitted
+        return events_first(fitted, tuple(axis + 1 for axis in axes)).swapaxes(0, 1)
 
     def derive(self, draws: dict[str, Any], hyper: dict[str, Any], covariates: dict[str, Any]) -> dict[str, np.ndarray]:
         """The derived sites, from columns of shape ``(draw, event, ...)`` and hyperparameters by draw."""

@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+from numpyro import handlers
 
 from ..catalog.catalog import as_names
 from ..catalog.events import Form
@@ -19,7 +20,8 @@ from ..errors import InputError, about, case_hint, listing
 from ..kernel.plain import Plain
 from .core import Population
 from .layout import Layout
-from .sites import survey, without_sites
+from .quantities import Quantities, trace_quantities
+from .sites import run_model, survey, without_sites
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Density:
     parameters
         The columns that it is a density in. By default these are the columns that it reads; they must be named
         where the catalog's prior covers several parameters separately, or confirmed with ``...``.
+    derived
+        ``derived(event, hyper)``, which returns a dict of quantities. `reweight` stores them for each draw, as it does
+        any ``numpyro.deterministic`` in ``log_density`` that differs between events.
 
     Examples
     --------
@@ -48,12 +53,17 @@ class Density:
     >>> idata = pr.reweight(problem.hyperposterior(), population, pr.Catalog(problem.events, log_prior="log_prior"))
     >>> idata["posterior_reweighted"]["theta"].dims
     ('chain', 'draw', 'event')
+    >>> population = pr.Density(population.log_density, derived=lambda e, h: {"above": e["theta"] > h["mu"]})
+    >>> idata = pr.reweight(problem.hyperposterior(), population, pr.Catalog(problem.events, log_prior="log_prior"))
+    >>> idata["posterior_reweighted"]["above"].dims
+    ('chain', 'draw', 'event')
     """
 
     log_density: Callable[[dict[str, Array], dict[str, Array]], ArrayLike]
     _: KW_ONLY
     hyperprior: Callable[..., Any] | None = None
     parameters: Sequence[str] | EllipsisType | None = None
+    derived: Quantities | None = None
 
 
 Original = Callable[[Table], Callable[[dict[str, Any]], ArrayLike]]
@@ -93,15 +103,28 @@ def read_density(
         }
         hyperprior = without_sites(model, ())
 
+    has_sites = False
+
     def log_density(event: dict[str, Array], hyper: dict[str, Array]) -> Array:
-        with TRACING:  # It may switch another library's back end, as for gwpopulation.
-            return jnp.asarray(density.log_density(event, hyper), float)
+        nonlocal has_sites
+        # The lock is also for a density that switches another library's back end, as for gwpopulation.
+        with TRACING, handlers.block(), handlers.trace() as sites:
+            value = jnp.asarray(density.log_density(event, hyper), float)
+        has_sites |= bool(sites)
+        return value
+
+    def deterministic(event: dict[str, Array], hyper: dict[str, Array]) -> dict[str, Array]:
+        sites = run_model(partial(density.log_density, event, hyper), {}, {})
+        return {name: x["value"] for name, x in sites.items() if x["type"] == "deterministic" and name not in columns}
 
     columns, covariates = {name: layout.column(name) for name in layout.forms}, layout.covariate_inputs()
     hyper = {name: placeholder("hyper", name, *form) for name, form in posterior.items()}
     with about("The Density"):
         try:
             node, function = trace_per_sample(log_density, columns, covariates, hyper)
+            derived = trace_quantities(deterministic, columns, covariates, hyper) if has_sites else {}
+            derived = {name: x for name, x in derived.items() if x.kinds - {"hyper"}}
+            derived |= trace_quantities(density.derived, columns, covariates, hyper) if density.derived else {}
         except KeyError as error:
             raise InputError(
                 f"it asks for {error}, but `event` holds {listing([*columns, *layout.covariates], 30)} and `hyper` "
@@ -130,4 +153,5 @@ def read_density(
         tuple(plain.covariates),
         hyperprior,
         for_fit=hyperprior is not None,
+        derived=derived,
     )

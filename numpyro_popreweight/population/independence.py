@@ -12,25 +12,29 @@ from ..catalog.tables import Table
 from ..compiler.graph import Node, ancestry, evaluate, placeholders
 from ..errors import InputError
 from ..kernel.executables import compile_now
+from .axes import Axes, possible_axes
 
 _DRAWS = 4
 
 
-def check_independence(terms: dict[str, Any], catalog: Catalog, hyper: Table) -> None:
-    """Refuse a site unless every step towards its term keeps each event's values apart, along one axis.
+def check_independence(terms: dict[str, Any], labels: Table, catalog: Catalog, hyper: Table) -> None:
+    """Refuse a site unless every step towards its term keeps each event's values apart, in one order.
 
     Some events are moved from their least samples to their greatest, and only their own entries may change. Any two
     events are on different sides in one of the trials. Looking at every step shows a tie that acts only seldom.
     """
     size, positions = len(catalog), np.arange(len(catalog))
     steps = [node for node in ancestry(terms) if "catalog" in node.kinds]
-    low, high = _extremes(catalog, placeholders(terms, "sample") | placeholders(terms, "catalog"))
+    inputs = placeholders(terms, "sample") | placeholders(terms, "catalog")
+    low, high = _extremes(catalog, {name: x for name, x in inputs.items() if name not in labels})
+    for columns, end in ((low, 0), (high, -1)):
+        columns |= {name: np.array([cases[end]] * size, inputs[name].dtype) for name, cases in labels.items()}
     draws = [{name: x[draw] for name, x in hyper.items()} for draw in range(-_DRAWS, 0)]
     values_at = compile_now(
         partial(_values, steps, {name: x[0] for name, x in low.items()}), low, draws[0], optimise=False
     )
     trials = [(positions >> bit) % 2 == side for bit in range((size - 1).bit_length()) for side in (0, 1)]
-    axes = {node: {axis for axis, length in enumerate(node.shape) if length == size} for node in steps}
+    axes = {node: possible_axes(node.shape, size) for node in steps}
     for draw in draws:
         for base, other in ((low, high), (high, low)):
             before = values_at(base, draw)
@@ -39,7 +43,7 @@ def check_independence(terms: dict[str, Any], catalog: Catalog, hyper: Table) ->
                 for node, old, new in zip(steps, before, values_at(columns, draw), strict=True):
                     old, new = np.asarray(old), np.asarray(new)
                     changed = (old != new) & ((old == old) | (new == new))
-                    axes[node] = {axis for axis in axes[node] if not changed.compress(~moved, axis).any()}
+                    axes[node] = [x for x in axes[node] if not _by_event(changed, x)[~moved].any()]
     for name, term in terms.items():
         if not all(axes.get(node, True) for node in ancestry(term)):
             raise tied(name)
@@ -52,6 +56,10 @@ def tied(name: str) -> InputError:
         "another. Events must be independent given the hyperparameters. If they are, write the model for one event, "
         "without the plate, and pass per-event inputs as the catalog's covariates."
     )
+
+
+def _by_event(changed: np.ndarray, axes: Axes) -> np.ndarray:
+    return changed.any(tuple(axis for axis in range(changed.ndim) if axis not in axes)).ravel()
 
 
 def _values(steps: list[Node], sample: Table, columns: Table, hyper: Table) -> list[jax.Array]:

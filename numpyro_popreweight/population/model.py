@@ -1,6 +1,7 @@
 """A population with its arguments, as the user gives it to any verb."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -13,7 +14,9 @@ from ..catalog.events import Form
 from ..catalog.tables import Table
 from ..compiler.tracing import precision
 from ..errors import InputError
-from ..kernel.agreement import disagreement, sweep_disagreement
+from ..kernel.agreement import Probe, disagreement, sweep_disagreement
+from ..kernel.interface import LogDensity
+from ..kernel.slabs import suits
 from ..kernel.sweeper import Sweeper
 from ..kernel.workers import Portable
 from .core import Population
@@ -21,6 +24,8 @@ from .crosscheck import checked, with_trial_draws
 from .density import Density, read_density
 from .layout import Layout
 from .numpyro_model import read_model
+from .script import probe_draws, read_script, script_sites
+from .sites import Site
 
 ModelFunction = Callable[..., Any] | Density
 
@@ -28,8 +33,12 @@ ModelFunction = Callable[..., Any] | Density
 class Ready(NamedTuple):
     """A population, and its sweep over a posterior's draws."""
 
-    population: Population
+    portable: Portable[Population]
     sweeper: Sweeper
+
+    @property
+    def population(self) -> Population:
+        return self.portable.value
 
 
 @dataclass(frozen=True)
@@ -50,24 +59,31 @@ class Model:
         """Trace it at the current precision. ``posterior`` describes a fit's variables, if there is a fit."""
         function, args, kwargs = self.function, tuple(self.args), dict(self.kwargs or {})
         parameters = None if self.parameters is None else as_names(self.parameters)
-        try:
+        with _tracing():
             if isinstance(function, Density):
                 return read_density(function, layout, posterior, args, kwargs, parameters)
             if callable(function):
                 return read_model(function, layout, posterior, args, kwargs, parameters)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise InputError(
-                "The population cannot be traced by JAX. Use jax.numpy in place of NumPy and SciPy, and jnp.where in "
-                f"place of `if` or boolean indexing. JAX said: {str(error).splitlines()[0]}"
-            ) from error
         raise InputError(f"The population must be a NumPyro model or a Density, not a {type(function).__name__}.")
 
     def names(self, catalog: Catalog, hyper: Table) -> frozenset[str]:
         """The names that mean something to it."""
-        return self._read_at(Layout.of(catalog), _forms(hyper), {}, "float64").names
+        with precision("float64"):
+            return (
+                frozenset(self.script_sites())
+                if catalog._in_model
+                else self.read(Layout.of(catalog), _forms(hyper)).names
+            )
+
+    def script_sites(self) -> dict[str, Site]:
+        """Its sites, if it is a script."""
+        with _tracing():
+            return script_sites(self._script())
 
     def for_posterior(self, catalog: Catalog, hyper: Table) -> Population:
         """The population at the current precision, checked at a posterior's draws."""
+        if catalog._in_model:
+            return self._read_script(catalog, _probes(hyper))
         population = with_trial_draws(self.read(Layout.of(catalog), _forms(hyper)), hyper)
         return checked(population, catalog._settled(population.names), hyper, partial(disagreement, gradients=False))
 
@@ -75,31 +91,69 @@ class Model:
         self, catalog: Catalog, hyper: Table, count: int, dtype: str, calls: int, follows_fit: bool
     ) -> Portable[Ready]:
         """The population and its sweep, checked. A remote worker can prepare them for itself."""
-        fixed = {name: np.array(x[0]) for name, x in hyper.items() if (x == x[0]).all()}
-        read = partial(self._read_at, Layout.of(catalog), _forms(hyper), fixed, dtype)
-        population = replace(with_trial_draws(read(), hyper), follows_fit=follows_fit)
+        fixed = {name: np.array(x[0]) for name, x in hyper.items() if (x[0] == x[-1]).all() and (x == x[0]).all()}
+        if catalog._in_model:
+            read = partial(self._read_script, catalog, _probes(hyper))
+        else:
+            read = partial(self.read, Layout.of(catalog), _forms(hyper))
+        population = replace(with_trial_draws(_decided(read, fixed, dtype, {}), hyper), follows_fit=follows_fit)
         used, sizes = {name: hyper[name] for name in population.plain.hyper}, [x.size for x in catalog.events.values()]
         sweeper = cache(lambda density: Sweeper(density, used, count, sizes, calls))
-        with precision(dtype):
-            population = checked(
-                population, catalog, hyper, lambda fast, *rest: sweep_disagreement(sweeper(fast), *rest)
+
+        def compare(fast: LogDensity, plain: LogDensity, probe: Probe) -> str:
+            return (
+                disagreement(fast, plain, probe, False)
+                if suits(fast, sizes)
+                else sweep_disagreement(sweeper(fast), plain, probe)
             )
-        decided = {"trial_draws": population.trial_draws, "follows_fit": follows_fit}
-        again = partial(
-            _ready, read, decided | ({"graph": None} if population.graph is None else {}), used, count, sizes, calls
-        )
-        return Portable(again, Ready(population, sweeper(population.density)))
 
-    def _read_at(self, layout: Layout, forms: dict[str, Form], fixed: Table, dtype: str) -> Population:
         with precision(dtype):
-            return self.read(layout, forms).holding(fixed)
+            population = population if catalog._in_model else checked(population, catalog, hyper, compare)
+        decided = {"trial_draws": population.trial_draws, "follows_fit": follows_fit}
+        again = partial(_decided, read, fixed, dtype, decided | ({"graph": None} if population.graph is None else {}))
+        portable = Portable(again, population)
+        return Portable(
+            partial(_ready, portable, used, count, sizes, calls), Ready(portable, sweeper(population.density))
+        )
+
+    def _script(self) -> Callable[[], Any]:
+        if not callable(self.function):
+            raise InputError(
+                "IN_MODEL is for a NumPyro model that sums over the samples itself. With a Density, say what the "
+                "catalog's default prior is."
+            )
+        return partial(self.function, *self.args, **(self.kwargs or {}))
+
+    def _read_script(self, catalog: Catalog, probes: list[Table]) -> Population:
+        with _tracing():
+            return read_script(
+                self._script(), catalog, probes, None if self.parameters is None else as_names(self.parameters)
+            )
 
 
-def _ready(
-    read: Callable[[], Population], decided: dict[str, Any], hyper: Table, count: int, sizes: list[int], calls: int
-) -> Ready:
-    population = replace(read(), **decided)
-    return Ready(population, Sweeper(population.density, hyper, count, sizes, calls))
+@contextmanager
+def _tracing() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise InputError(
+            "The population cannot be traced by JAX. Use jax.numpy in place of NumPy and SciPy, and jnp.where in "
+            f"place of `if` or boolean indexing. JAX said: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def _probes(hyper: Table) -> list[Table]:
+    count = max(map(len, hyper.values()), default=1)
+    return [{name: np.array(x[draw]) for name, x in hyper.items()} for draw in probe_draws(count)]
+
+
+def _decided(read: Callable[[], Population], fixed: Table, dtype: str, decided: dict[str, Any]) -> Population:
+    with precision(dtype):
+        return replace(read().holding(fixed), **decided)
+
+
+def _ready(population: Portable[Population], hyper: Table, count: int, sizes: list[int], calls: int) -> Ready:
+    return Ready(population, Sweeper(population.value.density, hyper, count, sizes, calls))
 
 
 def _forms(hyper: Table) -> dict[str, Form]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,20 +11,30 @@ import jax.numpy as jnp
 
 from ..catalog.events import Form
 from ..compiler.calls import open_calls
-from ..compiler.elements import element_of
 from ..compiler.graph import Node, apply, placeholder, placeholders, replace
 from ..compiler.stages import Arrays
 from ..compiler.tracing import trace
 from ..errors import InputError, listing
 from ..kernel.plain import Plain
 from .alignment import Alignment, align
+from .axes import Axes
 from .core import Population
-from .derived import event_axis, events_first
+from .derived import by_event
 from .independence import check_independence, tied
+from .labels import Labels, all_cases
+from .latents import latent_behind
 from .layout import POSITION, Layout
-from .noncentred import invert
+from .noncentred import Carrier
 from .plain_model import PlainModel, total
-from .roles import check_hyperparameters, check_namesakes, check_one_event, check_other_sites, latent_behind
+from .roles import (
+    check_hyperparameters,
+    check_labels,
+    check_namesakes,
+    check_one_event,
+    check_other_sites,
+    is_stored,
+    label_sites,
+)
 from .sites import run_model, site_term, site_values, without_sites
 
 Term = tuple[Node, Node]
@@ -39,59 +50,98 @@ def read_model(
     parameters: list[str] | None,
 ) -> Population:
     """Trace a model, and keep the terms that make one event's density."""
-    kwargs = layout.assumed_by(function) | getattr(function, "keywords", {}) | kwargs
-    model = align(partial(function, *args, **kwargs), layout, parameters)
-    sites, hyper_inputs = model.sites, _hyper_inputs(model, posterior)
+    model = align(with_arguments(function, layout, args, kwargs), layout, parameters)
+    check_table = getattr(getattr(function, "func", function), "check_table", Population.check_table)
+    read = partial(_read, model, posterior, parameters is not None, check_table)
+    labels = label_sites(model.sites, layout, posterior or {}, model.joint)
+    missing = {name: axes for name, axes in labels.items() if not is_stored(model.sites[name], posterior or {})}
+    if missing != labels:
+        # Labels that may be tied together, as in a Markov chain, are taken from the posterior like hyperparameters.
+        with suppress(InputError):
+            population = read(labels)
+            if population.labels and population.labels.followed:
+                return population
+    return read(missing)
+
+
+def with_arguments(
+    function: Callable[..., Any], layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[..., Any]:
+    """The model with its arguments, other than the covariates."""
+    return partial(function, *args, **(layout.assumed_by(function) | getattr(function, "keywords", {}) | kwargs))
+
+
+def _read(
+    model: Alignment,
+    posterior: dict[str, Form] | None,
+    asked: bool,
+    check_table: Callable[..., None],
+    labels: dict[str, Axes],
+) -> Population:
+    """Read the model as if the labels were columns, and then sum over them."""
+    layout, sites, model = model.layout, model.sites, model.with_columns(labels)
+    cases = all_cases({name: sites[name].choices or range(0) for name in labels}, model.layout.forms)
+    hyper_inputs = _hyper_inputs(model, posterior)
     nodes, terms = _trace_sites(model, hyper_inputs)
+    named = [name for name in model.axes if name not in labels]
     if not model.joint:
-        check_one_event(model.axes, nodes, terms, sites, posterior or {}, layout, asked=parameters is not None)
-
-    carriers = {name: name for name in model.axes if sites[name].kind == "latent"}
-    for name in [name for name in model.axes if name not in carriers]:
-        if latent := latent_behind(name, nodes, sites, posterior, model.joint, asked=parameters is not None):
-            nodes, terms = _centre(model, name, latent, nodes, terms)
-            carriers[name] = latent
-    if not carriers:
+        check_one_event(named, nodes, terms, sites, posterior or {}, layout, asked)
+    carriers, nodes, terms, log_jacobians = _centre(model, nodes, terms, posterior, asked)
+    if log_jacobians and not model.joint:  # Only now does it show which data depend on a non-centred site.
+        check_one_event(named, nodes, terms, sites, posterior or {}, layout, asked)
+    site_of = {column: name for name, carrier in carriers.items() for column in carrier.columns}
+    if not (measured := {name: axes for name, axes in model.axes.items() if name in site_of and name not in labels}):
         raise InputError(f"No sample site is an event parameter. The catalog's columns are {listing(layout.forms)}.")
-    model = dataclasses.replace(model, axes={name: axis for name, axis in model.axes.items() if name in carriers})
+    model = dataclasses.replace(model, axes=measured | labels)
 
-    on_events = set(carriers.values())
+    on_events = set(carriers)
     on_events |= {name for name in sites if (terms[name][0] if name in terms else nodes[name]).kinds - {"hyper"}}
-    derived = {name: nodes[name] for name in sites if name in on_events - {*carriers, *terms}}
-    plates = {
-        x for name, site in carriers.items() for axis, x in sites[site].plates.items() if axis == model.axes[name]
-    }
-    check_other_sites(sites, terms, set(carriers.values()), on_events, plates)
+    derived = {name: nodes[name] for name in sites if name in on_events - {*site_of, *terms}}
+    plates = {names for name, carrier in carriers.items() if (names := sites[name].plates_at(carrier.axes))}
+    check_labels(labels, sites, terms, derived, layout)
+    check_other_sites(sites, terms, carriers, on_events, plates)
+    check_namesakes(sites, nodes, terms, site_of, layout, model.joint)
 
-    check_namesakes(sites, nodes, terms, carriers, layout, model.joint)
-
-    own_terms = [_by_event(model, name, terms[site]) for name, site in carriers.items()]
-    log_density = _one_event(model, own_terms if posterior is None else open_calls(own_terms))
+    own_terms = [_by_event(model, name, x, terms[name], log_jacobians.get(name)) for name, x in carriers.items()]
+    one_event = _one_event(model, own_terms if posterior is None else open_calls(own_terms))
+    graph = None if "catalog" in one_event.kinds else one_event
     hyper = [site for name, site in sites.items() if name not in on_events]
     check_hyperparameters(hyper, [own_terms, derived], terms, posterior, plates, layout)
 
-    as_written = PlainModel(model, carriers, {site: nodes[site] for name, site in carriers.items() if site != name})
-    plain = _plain(as_written, own_terms, {name: x for name, x in hyper_inputs.items() if name not in on_events})
-    axes = {name: event_axis(model, name, node, plates) for name, node in derived.items() if model.joint}
+    as_written = PlainModel(model, carriers, {name: nodes[name] for name in log_jacobians})
+    hyper_inputs = {name: x for name, x in hyper_inputs.items() if name not in on_events}
+    plain, summed = _plain(as_written, model, own_terms, hyper_inputs), None
+    of_events = {name: by_event(model, name, x, plates) for name, x in derived.items() if model.joint}
+    derived = {name: of_events.get(name) or x for name, x in derived.items()} | {x: model.input(x) for x in labels}
+    model = dataclasses.replace(model, axes=measured)
+    if labels:
+        summed = Labels(cases, graph, plain, not labels.keys() & placeholders(one_event, "catalog").keys())
+        graph, plain = summed.summed_graph(), _plain(summed.summed_plainly, model, own_terms, hyper_inputs)
+
     first_event = {name: layout.covariates[name][0] for name in model.covariates}
+    hyper_plates = {name for site in hyper if site.name in terms for name in site.plates.values()}
     return Population(
-        parameters=tuple(model.axes),
+        parameters=tuple(measured),
         num_events=layout.size,
-        graph=log_density,
+        graph=graph,
         plain=plain,
-        varies_by=tuple(plain.covariates if log_density is None else placeholders(log_density, "event")),
-        hyperprior=without_sites(partial(model.call, **first_event), on_events | plates),
+        varies_by=tuple(plain.covariates if graph is None else placeholders(graph, "event")),
+        hyperprior=without_sites(partial(model.call, **first_event), on_events.union(*plates) - hyper_plates),
         for_fit=posterior is None,
         sites=frozenset(sites),
-        derived={name: events_first(node, axes.get(name)) for name, node in derived.items()},
+        derived=derived,
         joint=model.joint,
-        catalog_wide=frozenset(name for name, axis in axes.items() if axis is None),
-        discrete=frozenset(name for name in carriers if sites[name].dtype.kind != "f"),
-        circular=frozenset(name for name in carriers if sites[name].circular),
+        catalog_wide=frozenset(name for name, x in of_events.items() if x is None),
+        discrete=frozenset(name for name in measured if sites[name].dtype.kind != "f"),
+        circular=frozenset(name for name in measured if sites[name].circular),
         constants={name: site.value for name, site in sites.items() if site.value is not None and name in layout.forms},
         simulate=partial(model.simulate, [site.name for site in hyper if site.kind != "deterministic"]),
-        check_table=getattr(getattr(function, "func", function), "check_table", Population.check_table),
-        check_independence=partial(check_independence, dict(zip(carriers, own_terms, strict=True))),
+        check_table=check_table,
+        check_independence=partial(
+            check_independence, {x.columns[0]: t for x, t in zip(carriers.values(), own_terms, strict=True)}, cases
+        ),
+        labels=summed,
+        event_axes=measured,
     )
 
 
@@ -114,7 +164,7 @@ def _trace_sites(model: Alignment, hyper: dict[str, Node]) -> tuple[dict[str, No
 
     def run(columns: Arrays, rows: Arrays, covariates: Arrays, hyper: Arrays) -> tuple[Arrays, Arrays]:
         values = hyper | {name: model.as_site(name, x) for name, x in columns.items()}
-        traced, terms = run_model(model.call, values, covariates), {}
+        traced, terms = run_model(model.given(values), {}, covariates), {}
         values = site_values(traced)
         for name, site in model.sites.items():
             # A parameter's own term is taken at one event's row, which stays a float so that a fraction shows.
@@ -130,43 +180,36 @@ def _trace_sites(model: Alignment, hyper: dict[str, Node]) -> tuple[dict[str, No
 
 
 def _centre(
-    model: Alignment, name: str, latent: str, nodes: dict[str, Node], terms: dict[str, Term]
-) -> tuple[dict[str, Node], dict[str, Term]]:
-    """Rewrite the model so that a non-centred site is given, and its latent follows from it."""
-    value = apply(partial(model.as_site, name), model.input(name))
-    inverse = invert(nodes[name], nodes[latent], value)
-    if inverse is None:
-        raise InputError(
-            f"Site {name!r} is computed from {latent!r} in a way that cannot be inverted. "
-            f"Sample it directly: numpyro.sample({name!r}, its_distribution)."
-        )
-    nodes, terms = replace((nodes, terms), {nodes[name]: value, nodes[latent]: inverse[0]})
-    log_prob, inside = terms[latent]
-    log_prob = apply(lambda x, jacobian: x + jacobian.reshape(*x.shape, -1).sum(-1), log_prob, inverse[1])
-    return nodes, terms | {latent: (log_prob, inside)}
+    model: Alignment, nodes: dict[str, Node], terms: dict[str, Term], posterior: dict[str, Form] | None, asked: bool
+) -> tuple[dict[str, Carrier], dict[str, Node], dict[str, Term], dict[str, Node]]:
+    """Rewrite the model so that non-centred sites are given, and their latents follow. The last are log Jacobians."""
+    carriers = {name: Carrier((name,), axes) for name, axes in model.axes.items() if model.sites[name].kind == "latent"}
+    pending = [name for name in model.axes if name not in carriers]
+    log_jacobians: dict[str, Node] = {}
+    while pending:
+        settled: tuple[str, ...] = (pending[0],)
+        if found := latent_behind(pending, model, nodes, terms, posterior, asked):
+            latent, solution = found
+            carriers[latent], settled = solution.carrier, solution.carrier.columns
+            nodes, terms, log_jacobians = replace((nodes, terms, log_jacobians), solution.values)
+            log_jacobians[latent] = solution.log_jacobian
+        pending = [name for name in pending if name not in settled]
+    return carriers, nodes, terms, log_jacobians
 
 
-def _by_event(model: Alignment, name: str, term: Term) -> Term:
-    if (axis := model.axes[name]) is not None and axis >= len(term[0].shape):
-        raise tied(name)
-    return apply(partial(model.by_event, name), *term)
+def _by_event(model: Alignment, name: str, carrier: Carrier, term: Term, log_jacobian: Node | None) -> Term:
+    if any(axis >= len(term[0].shape) for axis in carrier.axes):
+        raise tied(carrier.columns[0])
+    log_prob, inside = apply(partial(model.by_event, name, carrier.axes), *term)
+    return apply(jnp.add, log_prob, log_jacobian) if log_jacobian else log_prob, inside
 
 
-def _one_event(model: Alignment, terms: list[Term]) -> Node | None:
-    """One event's log density, or None if the compiler cannot take that event out of the plate."""
-    if model.joint:
-        rows = {model.input(name): (0, model.layout.column(name)) for name in model.axes}
-        terms = jax.tree.map(lambda x: element_of(x, (_position(),), rows), terms)
-    log_density = apply(total, terms)
-    return None if "catalog" in log_density.kinds else log_density
+def _one_event(model: Alignment, terms: list[Term]) -> Node:
+    """One event's log density. It still reads the whole catalog if the compiler cannot take it out of the plate."""
+    return apply(total, jax.tree.map(model.own_element, terms) if model.joint else terms)
 
 
-def _plain(function: PlainModel, terms: list[Term], hyper: dict[str, Node]) -> Plain:
-    model = function.model
+def _plain(function: Callable[..., Any], model: Alignment, terms: list[Term], hyper: dict[str, Node]) -> Plain:
     columns = {name: model.layout.column(name) for name in model.axes}
-    position = {POSITION: _position()} if model.joint else {}
+    position = {POSITION: model.position} if model.joint else {}
     return Plain(function, (columns, model.covariates | position, hyper), tuple(jax.tree.leaves((terms, position))))
-
-
-def _position() -> Node:
-    return placeholder("event", POSITION, (), int)

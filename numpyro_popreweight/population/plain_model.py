@@ -13,8 +13,10 @@ from ..compiler.graph import Node, evaluate
 from ..compiler.stages import Arrays
 from ..compiler.tracing import TRACING
 from .alignment import Alignment
+from .axes import as_vectors, in_place
 from .layout import POSITION
-from .sites import given, run_model, site_term
+from .noncentred import Carrier
+from .sites import run_model, site_term
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,10 @@ class PlainModel:
     """The log density of one sample, as a function of ``(sample, event, hyper)``."""
 
     model: Alignment
-    carriers: dict[str, str]
-    """For each parameter, the sample site that has its distribution: itself, or the latent of a non-centred one."""
+    carriers: dict[str, Carrier]
+    """The sample sites that have the parameters' distributions."""
     latents: dict[str, Node]
-    """Those latents, as solved for. The model itself confirms them, and gives the Jacobian."""
+    """Those of them that are not columns, as solved for. The model itself confirms them, and gives the Jacobian."""
 
     def __call__(self, sample: Arrays, event: Arrays, hyper: Arrays) -> Array:
         if not self.model.joint:
@@ -36,33 +38,40 @@ class PlainModel:
 
     def _terms(self, columns: Arrays, event: Arrays, hyper: Arrays) -> list[tuple[Array, Array]]:
         model = self.model
-        values = hyper | {name: model.as_site(name, columns[name]) for name, x in self.carriers.items() if name == x}
+        values = hyper | {name: model.as_site(name, columns[name]) for name in self.carriers if name in columns}
         values |= evaluate(self.latents, sample=columns, catalog=columns, event=event, hyper=hyper)
         # NumPyro's own account of these sites, as in its log_density, checks how the compiled terms were put together.
-        own_sites = handlers.block(
-            given(model.call, values), hide_fn=lambda x: x.get("name") not in self.carriers.values()
-        )
+        own_sites = handlers.block(model.given(values), hide_fn=lambda x: x.get("name") not in self.carriers)
         with TRACING, handlers.block():
             log_probs, traced = compute_log_probs(own_sites, (), event, {}, sum_log_prob=False)
         terms = []
-        for name, site in self.carriers.items():
-            measured = model.as_site(name, columns[name], float)
-            log_prob, inside = site_term(traced[site], measured if site == name else values[site], log_probs[site])
-            if site != name:
-                log_prob -= self._log_slope(name, measured, values, event).reshape(*log_prob.shape, -1).sum(-1)
-            terms.append(model.by_event(name, log_prob, inside))
+        for name, carrier in self.carriers.items():
+            value = values[name] if name in self.latents else model.as_site(name, columns[name], float)
+            log_prob, inside = model.by_event(name, carrier.axes, *site_term(traced[name], value, log_probs[name]))
+            if name in self.latents:
+                log_prob -= self._log_volume(name, columns, values, event)
+            terms.append((log_prob, inside))
         return terms
 
-    def _log_slope(self, name: str, measured: Array, values: Arrays, event: Arrays) -> Array:
-        """How fast a non-centred site moves with its latent; NaN if the latent does not give the measured value."""
-        site = self.carriers[name]
+    def _log_volume(self, name: str, columns: Arrays, values: Arrays, event: Arrays) -> Array:
+        """How fast some columns' sites move with their latent; NaN if the latent does not give the measured values."""
+        model, carrier = self.model, self.carriers[name]
+        latent = as_vectors(values[name], carrier.axes)
+        measured = jnp.concatenate([columns[x].reshape((*model.batch, -1)) for x in carrier.columns], -1)
 
-        def forward(latent: Array) -> Array:
-            return run_model(self.model.call, values | {site: latent}, event)[name]["value"]
+        def forward(shift: Array) -> Array:
+            moved = in_place(latent + shift, values[name].shape, carrier.axes)
+            traced = run_model(model.given(values | {name: moved}), {}, event)
+            return jnp.concatenate([as_vectors(traced[x]["value"], model.axes[x]) for x in carrier.columns], -1)
 
-        value, slope = jax.jvp(forward, (values[site],), (jnp.ones_like(values[site]),))
-        missed = abs(value - measured) > 1e-3 * (abs(measured) + abs(slope) * (1 + abs(values[site])))
-        return jnp.where(missed, jnp.nan, jnp.log(abs(slope)))
+        value, move = jax.linearize(forward, jnp.zeros(latent.shape[-1]))
+        if carrier.elementwise:
+            slopes = abs(move(jnp.ones(latent.shape[-1])))
+            log_volume, reach = jnp.log(slopes).sum(-1), slopes * (1 + abs(latent))
+        else:
+            slopes = jax.vmap(move, out_axes=-1)(jnp.eye(latent.shape[-1]))
+            log_volume, reach = jnp.linalg.slogdet(slopes)[1], (abs(slopes) * (1 + abs(latent[..., None, :]))).sum(-1)
+        return jnp.where((abs(value - measured) > 1e-3 * (abs(measured) + reach)).any(-1), jnp.nan, log_volume)
 
 
 def total(terms: list[tuple[Array, Array]]) -> Array:

@@ -5,11 +5,16 @@ from collections.abc import Collection
 from ..catalog.events import Form
 from ..compiler.graph import Node, ancestry, placeholders
 from ..errors import InputError, case_hint, listing
+from .axes import Axes
 from .layout import Layout
-from .sites import Site
+from .sites import Plates, Site
 
 SiteTerms = dict[str, tuple[Node, Node]]
 SHARED = "A parameter that all events share cannot be reweighted, because their samples of it never coincide."
+FROM_GUIDE = (
+    "From an SVI guide that is not AutoDelta, pass draws: "
+    "svi_result.params | guide.sample_posterior(key, svi_result.params, sample_shape=(1000,))."
+)
 
 
 def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str] | None) -> list[str]:
@@ -23,12 +28,12 @@ def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str
     if not names:
         raise InputError(
             f"No latent site of the model ({listing(eligible)}) is named like a column of the catalog "
-            f"({listing(layout.forms)}). Rename one side. If the model uses numpyro.factor, pass its density "
-            "as a Density." + case_hint(eligible, layout.forms)
+            f"({listing(layout.forms)}). Rename one side. If the model is a script that sums over the samples, "
+            "give the Catalog prior=IN_MODEL, or pass its density as a Density." + case_hint(eligible, layout.forms)
         )
     # A column of the same name belongs to another fit's parametrisation.
     computed = [name for name in names if sites[name].kind == "deterministic"]
-    return [name for name in names if _reparametrises(name) not in computed]
+    return [name for name in names if reparametrises(name) not in computed]
 
 
 def check_one_event(
@@ -44,7 +49,7 @@ def check_one_event(
     parents = {
         parent for name in names if name in terms for parent in placeholders(terms[name], "sample") if parent != name
     }
-    stored = [] if asked else [name for name in names if _is_stored(sites[name], posterior)]
+    stored = [] if asked else [name for name in names if is_stored(sites[name], posterior)]
     if clashes := [name for name in stored if name in parents]:
         raise InputError(
             f"Site {listing(clashes)} is both a column of the catalog and a variable of the posterior. If the column "
@@ -107,31 +112,29 @@ def check_namesakes(
         )
 
 
-def latent_behind(
-    name: str,
-    nodes: dict[str, Node],
-    sites: dict[str, Site],
-    posterior: dict[str, Form] | None,
-    joint: bool,
-    asked: bool,
-) -> str | None:
-    """The per-event latent that a deterministic site is a non-centred form of; None if the site is merely derived."""
-    latents = [sites[x] for x in placeholders(nodes[name], "hyper") if sites[x].kind == "latent"]
-    alike = [site for site in latents if site.shape == sites[name].shape]
-    for found in (
-        [site.name for site in alike if _reparametrises(site.name) == name],
-        [site.name for site in alike if joint],
-        [site.name for site in alike if posterior is not None and not _is_stored(site, posterior)],
-    ):
+def label_sites(sites: dict[str, Site], layout: Layout, posterior: dict[str, Form], joint: bool) -> dict[str, Axes]:
+    """The discrete latents that each event has, and that can be summed out, with their axes of events."""
+    labels = {}
+    for name, site in sites.items():
+        if not site.choices or name in layout.forms or case_hint([name], layout.forms):
+            continue
+        found = site.possible_axes(layout.size) if joint else [] if is_stored(site, posterior) else [()]
         if len(found) == 1:
-            return found[0]
-    if not (asked or latents):
-        return None
-    raise InputError(
-        f"The deterministic site {name!r} is named like a column, but cannot be inverted for one per-event latent. "
-        f"If it is an event parameter, sample it directly, with a spread: numpyro.sample({name!r}, its_distribution). "
-        "If the column is something else, rename one of the two."
-    )
+            labels[name] = found[0]
+    return labels
+
+
+def check_labels(
+    labels: Collection[str], sites: dict[str, Site], terms: SiteTerms, derived: dict[str, Node], layout: Layout
+) -> None:
+    """Refuse a label of which something was measured, since only the parameters' samples can tell of it."""
+    data = {name: term[0] for name, term in terms.items() if sites[name].kind == "observed"}
+    for name, node in (data | {name: x for name, x in derived.items() if name in layout.forms}).items():
+        if found := [label for label in labels if node.inputs & {("sample", label), ("catalog", label)}]:
+            raise InputError(
+                f"The data at site {name!r} depend directly on {listing(found)}, which the events' samples do not "
+                "have. Add it to the catalog as a column, or let the data depend on event parameters only."
+            )
 
 
 def check_other_sites(
@@ -139,7 +142,7 @@ def check_other_sites(
     terms: SiteTerms,
     carriers: Collection[str],
     on_events: Collection[str],
-    plates: Collection[object],
+    plates: Plates,
 ) -> None:
     """Refuse any term, besides the parameters' own, that would change an event's posterior."""
     for name, (log_prob, _) in terms.items():
@@ -163,7 +166,7 @@ def check_other_sites(
                 f"The latent site {name!r} differs between events but is not a parameter. Add it to the catalog as a "
                 "column, or remove it. If it is data, the model must be given its values, for obs=."
             )
-        if site.kind == "observed" and hyper and (name in on_events or any(x in plates for x in site.plates.values())):
+        if site.kind == "observed" and hyper and (name in on_events or site.is_in(plates)):
             raise InputError(
                 f"The data at site {name!r} depend directly on {listing(hyper)}, which the events' separate posteriors "
                 "cannot account for. Let data depend on event parameters only: make the quantity that they measure "
@@ -176,7 +179,7 @@ def check_hyperparameters(
     outputs: object,
     terms: SiteTerms,
     posterior: dict[str, Form] | None,
-    plates: Collection[object],
+    plates: Plates,
     layout: Layout,
 ) -> None:
     """Refuse a site that the fit lacks or, where there is no fit yet, one that looks like a missing column."""
@@ -185,37 +188,36 @@ def check_hyperparameters(
     for site in hyper:
         if site.kind != "latent" and site.name not in needed:
             continue
-        if any(x in plates for x in site.plates.values()) and (twin := case_hint([site.name], layout.forms)):
+        if site.is_in(plates) and (twin := case_hint([site.name], layout.forms)):
             raise InputError(f"Site {site.name!r} is in the events' plate, but is not a column.{twin}")
         per_event = (
-            f"If it is an event parameter, add it to the catalog, which has {listing(layout.forms)}, or sum it out "
-            f"with a mixture distribution.{case_hint([site.name], [*layout.forms, *(posterior or ())])}"
+            f"If it is an event parameter, add it to the catalog, which has {listing(layout.forms)}: only one with "
+            f"finitely many values is summed out.{case_hint([site.name], [*layout.forms, *(posterior or ())])}"
         )
         if posterior is None:
             loose = parents.get(site.name) and site.name not in set(needed).union(*parents.values())
-            if site.kind == "latent" and (
-                loose or site.dtype.kind != "f" or any(x in plates for x in site.plates.values())
-            ):
+            if site.kind == "latent" and (loose or site.dtype.kind != "f" or site.is_in(plates)):
                 raise InputError(
                     f"Site {site.name!r} is not a column, and cannot be fitted as a hyperparameter. {per_event}"
                 )
         elif site.name not in posterior:
             raise InputError(
                 f"Site {site.name!r} is in neither the posterior nor the catalog. If it is a hyperparameter, the "
-                f"posterior must hold it under that name; it has {listing(posterior, 30)}. {per_event}"
+                f"posterior must hold it under that name; it has {listing(posterior, 30)}. {per_event} {FROM_GUIDE}"
             )
-        elif not _is_stored(site, posterior):
+        elif not is_stored(site, posterior):
             raise InputError(
                 f"Site {site.name!r} has shape {site.shape}, but each draw in the posterior has shape "
                 f"{posterior[site.name].shape}. Pass the model that was fitted. {per_event}"
             )
 
 
-def _is_stored(site: Site, posterior: dict[str, Form]) -> bool:
+def is_stored(site: Site, posterior: dict[str, Form]) -> bool:
+    """Whether each draw of the posterior has a value for the site."""
     return site.name in posterior and posterior[site.name].shape == site.shape
 
 
-def _reparametrises(name: str) -> str | None:
+def reparametrises(name: str) -> str | None:
     """The site that one of NumPyro's reparametrisers made this one for."""
     stem, _, suffix = name.rpartition("_")
     return stem if suffix in ("decentered", "base") else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 from ..catalog.events import Samples
 from ..catalog.injections import Injections
 from ..catalog.tables import Table
-from ..compiler.graph import placeholder
+from ..compiler.graph import ancestry, largest, placeholder
 from ..compiler.stages import Arrays
 from ..compiler.tracing import precision, trace
 from ..errors import InputError, about, listing
@@ -23,11 +24,14 @@ from ..kernel.rows import node_by_row
 from ..kernel.sweeper import Sweeper, Weighed
 from ..kernel.workers import cores, in_order
 from ..results.fit_record import log_evidence_variance
+from ..scripts.lifting import NotSeparable
 from .core import Population
 from .failures import check_evidence
 from .layout import POSITION
+from .script import Script, check_evidences, probe_draws
 
 SelectionArgument = Injections | Callable[[Arrays], ArrayLike] | Literal[False] | None
+_WORTH_A_SWEEP = 5 * 10**7  # Weights. Fewer take less time than to compile it.
 
 
 class Detected(NamedTuple):
@@ -68,6 +72,11 @@ class Selection:
         self, population: Population, hyper: Table, size: int, rng: np.random.Generator, only: str | None
     ) -> Table:
         """``size`` new events at each hyper draw, a whole number of catalogs. ``only`` spares the other parameters."""
+        if isinstance(population, Script):
+            raise InputError(
+                "A script cannot be sampled, so pass its own injections as selection=Injections(found, total=total, "
+                "prior=IN_MODEL). If it has none, give the population as a NumPyro model of one event."
+            )
         if (simulate := population.simulate) is None:
             raise InputError(
                 "A Density cannot be sampled, so pass Injections as selection=. If every event is detected, any points "
@@ -123,6 +132,22 @@ class ByFunction(Selection):
         return value.reshape(())
 
 
+class ByScript(Selection):
+    """ξ as a script has it: all that its likelihood counts once for each event."""
+
+    def at_draws(self, population: Population, hyper: Table, count: int) -> np.ndarray:
+        assert isinstance(population, Script)
+        if (node := population.log_selection) is None:
+            raise InputError("The script's selection term cannot be shared out among its events. Pass selection=.")
+        with precision(population.plain.dtype):
+            if not node.kinds:
+                return np.full(count, population.reader.probes[0]([node])[0], float)
+            with suppress(InputError, NotSeparable):
+                if largest(ancestry(node)) * count > _WORTH_A_SWEEP and (sums := population.of_injections()):
+                    return _swept(sums, hyper, count)
+            return node_by_row(node, "hyper", hyper, count).astype(float)
+
+
 @dataclass(frozen=True)
 class ByInjections(Selection):
     """ξ as the evidence of the found injections."""
@@ -130,6 +155,8 @@ class ByInjections(Selection):
     injections: Injections
 
     def samples(self, population: Population) -> list[tuple[Samples, Table]]:
+        if isinstance(population, Script):
+            return [(population.samples(self.injections.found, {}), {})]
         if POSITION in population.varies_by:
             raise InputError(
                 "The joint model may treat its events differently, so one set of injections cannot give ξ. Write it "
@@ -160,6 +187,10 @@ class ByInjections(Selection):
     def _weigh(
         self, population: Population, hyper: Table, count: int, uniforms: np.ndarray | None, repeats: int = 1
     ) -> tuple[Table, Weighed]:
+        if isinstance(population, Script):
+            if (own := population.of_injections(self.injections.found)) is None:
+                raise InputError("The script has no sum over injections, so it cannot weigh these. Use a Density.")
+            population = own
         ((samples, covariates),) = self.samples(population)
         sweeper = Sweeper(population.density, hyper, count, [len(self.injections)], 2 * cores(), repeats)
         with ThreadPoolExecutor(cores()) as threads, about(self.injections.found.label):
@@ -173,6 +204,17 @@ class ByInjections(Selection):
                     "They must cover every fitted population."
                 )
         return samples.table, weighed
+
+
+def _swept(sums: Script, hyper: Table, count: int) -> np.ndarray:
+    arrays = {name: sums.arrays[""][name].astype(x.dtype) for name, x in sums.density.columns.items()}
+    size = max(map(len, sums.arrays[""].values()), default=1)
+    sweeper = Sweeper(sums.density, hyper, count, [size], 2 * cores())
+    with ThreadPoolExecutor(cores()) as threads:
+        in_threads = partial(in_order, threads, ahead=2 * cores())
+        log_evidence = sweeper.weigh(arrays, np.zeros(size), {}, map_calls=in_threads).log_evidence
+    check_evidences(sums, "", log_evidence[probe_draws(count)])
+    return log_evidence
 
 
 def needs_injections() -> InputError:

@@ -5,11 +5,18 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import numpy as np
+from tqdm import tqdm
+
+from ..catalog.events import Event
+from ..kernel.slabs import Slab, SlabSweeper, joined, slab_length, suits
+from ..kernel.sweeper import Weighed
 from ..kernel.workers import Portable, cores, in_order, progress_bar
+from ..population.core import Population
 from .per_event import Reweighted, Reweighter, Task
 
 _WEIGHTS_PER_BATCH, _MOST_ROWS_PER_BATCH = 2 * 10**7, 10**6
-_BATCHES_AHEAD_OF_A_CLUSTER = 512
+_BATCHES_AHEAD_OF_A_CLUSTER, _SLABS_AHEAD = 512, 32
 
 
 def calls_per_event(sizes: list[int], count: int, executor: Executor | None) -> int:
@@ -32,6 +39,11 @@ def reweight_each(
                 bar.update(task.event.size // (len(starts) * (1 if task.in_fit else 2)))
                 yield swept
 
+        if suits(reweighter.value.sweeper.density, sizes):
+            together = _weigh_together(reweighter.value, tasks, executor or threads, bar)
+            tasks = [task._replace(weighed=weighed) for task, weighed in zip(tasks, together, strict=True)]
+            yield from in_order(threads, reweighter.value, tasks, ahead)
+            return
         if calls_per_event(sizes, count, executor) > 1:
             yield from (reweighter.value(task, partial(map_calls, task)) for task in tasks)
             return
@@ -40,6 +52,37 @@ def reweight_each(
         for results in in_order(executor or threads, partial(_run_batch, reweighter), batches, ahead):
             bar.update(sum(len(result.weights) for result in results))
             yield from results
+
+
+def _weigh_together(reweighter: Reweighter, tasks: list[Task], executor: Executor, bar: tqdm) -> list[Weighed]:
+    """Every event under each hyper draw. The draws are shared out, and not the events."""
+    count, hyper, events = reweighter.count, reweighter.sweeper.hyper, [task.event for task in tasks]
+    sizes = [event.size for event in events]
+    length = slab_length(reweighter.sweeper.density, sizes, count)
+    make = partial(_slab_sweeper, reweighter.ready.value.portable, events, length)
+    sweeper = Portable(make, make() if isinstance(executor, ThreadPoolExecutor) else None)
+    uniforms = np.transpose([reweighter.stream(event).random(count) for event in events])
+    parts = (slice(start, start + length) for start in range(0, count, length))
+    slabs = (Slab({name: x[part] for name, x in hyper.items()}, uniforms[part]) for part in parts)
+
+    def counted(slab: Weighed) -> Weighed:
+        bar.update(sum(sizes) * slab.row.shape[1] // count)
+        return slab
+
+    return joined(map(counted, in_order(executor, partial(_run_slab, sweeper), slabs, _SLABS_AHEAD)), sizes, count)
+
+
+def _slab_sweeper(portable: Portable[Population], events: list[Event], length: int) -> SlabSweeper:
+    population, tables = portable.value, []
+    for position, event in enumerate(events):
+        covariates = population.covariates(event.covariates, position)
+        samples = population.samples(event, covariates)
+        tables.append((samples.columns, samples.log_base, covariates))
+    return SlabSweeper(population.density, tables, length)
+
+
+def _run_slab(sweeper: Portable[SlabSweeper], slab: Slab) -> Weighed:
+    return sweeper.value(slab)
 
 
 def _ahead() -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..numerics.streams import stream
 from ..numerics.weighted import kish, moments, normalised, systematic
 from ..population.failures import check_evidence
 from ..population.model import Ready
+from ..population.script import Script, check_evidences, probe_draws
 from .reach import beyond_edges, tail_probability
 
 
@@ -26,6 +28,8 @@ class Task(NamedTuple):
     event: Event
     position: int
     in_fit: bool
+    weighed: Weighed | None = None
+    """The event under each hyper draw, if all events were weighed together."""
 
 
 class Reweighted(NamedTuple):
@@ -51,16 +55,21 @@ class Reweighter:
     log_selection: np.ndarray | None
 
     def __post_init__(self) -> None:
-        self.population, self.sweeper = self.ready.value
+        self.population, self.sweeper = self.ready.value.population, self.ready.value.sweeper
 
     def __call__(self, task: Task, map_calls: Callable[..., Iterable[Any]] = map) -> Reweighted:
         event = task.event
         covariates = self.population.covariates(event.covariates, task.position)
         samples = self.population.samples(event, covariates)
-        rng = stream(self.seed, "reweight", event.name)
+        rng = self.stream(event)
         uniforms, hyper_draw = rng.random(self.count), np.arange(self.count)
         figures: dict[str, Any] = {"hyper_ess": self.count, "hyper_pareto_k": np.nan}
-        weighed = self.sweeper.weigh(samples.columns, samples.log_base, covariates, uniforms, map_calls=map_calls)
+        weigh = partial(
+            self.sweeper.weigh, samples.columns, samples.log_base, covariates, uniforms, map_calls=map_calls
+        )
+        weighed = task.weighed or weigh()
+        if isinstance(self.population, Script):
+            check_evidences(self.population, event.label, weighed.log_evidence[probe_draws(self.count)])
         # A new event need not have weight at every draw: resampling passes over the others.
         resampled = not task.in_fit and bool(np.isfinite(weighed.log_evidence).any())
         with about(event.label):
@@ -69,7 +78,7 @@ class Reweighter:
             importance = normalised(weighed.log_evidence - self.log_selection)
             figures = {"hyper_ess": kish(importance), "hyper_pareto_k": pareto_k(importance)}
             hyper_draw = systematic(rng, importance)
-            weighed = self.sweeper.weigh(samples.columns, samples.log_base, covariates, uniforms, hyper_draw, map_calls)
+            weighed = weigh(hyper_draw)
 
         filled = np.isfinite(weighed.log_evidence)
         row = np.where(filled, weighed.row, -1)
@@ -94,6 +103,10 @@ class Reweighter:
             "enumerated": np.int8(enumerated),
         }
         return Reweighted(draws, stats, weights, figures, by_parameter, event.digests(samples.table, self.columns))
+
+    def stream(self, event: Event) -> np.random.Generator:
+        """An event's random numbers, which begin with a uniform for each hyper draw."""
+        return stream(self.seed, "reweight", event.name)
 
     def _moments(
         self, x: np.ndarray, own_weights: np.ndarray, weights: np.ndarray, weighed: Weighed, redundancy: float

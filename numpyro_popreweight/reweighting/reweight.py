@@ -22,13 +22,16 @@ from ..numerics.streams import RngKey, seed_of
 from ..population.core import Population
 from ..population.layout import POSITION
 from ..population.model import Model, ModelFunction
-from ..population.selection import Selection, SelectionArgument
+from ..population.point import as_draws
+from ..population.script import Script
+from ..population.selection import ByScript, Selection, SelectionArgument
 from ..results.diagnostics import warn_if_unreliable
 from ..results.fit_record import Record, check_against_joint_fit, events_outside
 from .collector import Collector
 from .derived import add_derived
 from .dispatch import calls_per_event, reweight_each
 from .per_event import Reweighter, Task
+from .script_record import script_groups
 from .weighted_fit import possible_weights, resampled
 
 
@@ -60,8 +63,10 @@ def reweight(
     ----------
     idata
         The population's fit: an InferenceData, DataTree, ``MCMC`` or Dataset, or a DataFrame or dict of draws.
+        A point estimate, as SVI's result or a dict of values, is repeated as 4,000 draws.
     model
-        A NumPyro model, of one event or of a joint fit, or a `Density`.
+        A NumPyro model, of one event or of a joint fit, or a `Density`. If the catalog's prior is `IN_MODEL`, it is
+        a script that sums over the samples and calls ``numpyro.factor``.
     catalog
         The events.
     rng_key
@@ -123,6 +128,8 @@ def reweight(
     dtype = getattr(dtype, "__name__", str(dtype))
     if dtype not in ("float64", "float32"):
         raise InputError(f"dtype must be 'float64' or 'float32', not {dtype!r}.")
+    with precision(dtype):
+        idata = as_draws(idata, given, catalog)
     seed, groups, posterior = seed_of(rng_key), groups_of(idata), posterior_of(idata)
     if (possible := possible_weights(groups, posterior_weights)) or catalog._may_have_weights:
         quantities = given.names(catalog, flat_draws(posterior))
@@ -140,8 +147,13 @@ def reweight(
     collector = Collector(catalog, stored, count, derived_bytes // (len(catalog) if population.joint else 1))
 
     new = events_outside(catalog.names, record, None if new_events is None else as_names(new_events))
-    log_selection = None
-    if new:
+    log_selection, is_recorded = None, False
+    if isinstance(population, Script) and record is None:
+        # A record of only some events would make the others seem new.
+        is_recorded = population.has_every_event and population.log_selection is not None and len(new) < len(catalog)
+        if is_recorded or new:
+            log_selection = (ByScript() if selection is None else detection).at_draws(population, hyper, count)
+    elif new:
         log_selection = (
             _recorded_selection(record, new) if selection is None else detection.at_draws(population, hyper, count)
         )
@@ -158,10 +170,10 @@ def reweight(
         )
     for name in set(population.parameters) & hyper.keys() if POSITION in population.varies_by and not new else ():
         drawn, ess = collector.draws[name].swapaxes(0, 1), collector.figure("marginal_ess")
-        check_against_joint_fit(hyper[name], drawn, ess, np.array(catalog.names), name)
+        check_against_joint_fit(population.by_event(name, hyper[name]), drawn, ess, np.array(catalog.names), name)
 
     with precision(dtype):
-        catalog_wide = add_derived(population, collector, catalog, hyper, new)
+        catalog_wide = add_derived(population, collector, catalog, hyper, new, seed)
     labels = [label for name in population.parameters for label in components(name, catalog.forms[name].shape)]
     attrs = {
         "version": version("numpyro-popreweight"),
@@ -174,6 +186,8 @@ def reweight(
         "had_selection": int(bool(selection)),
         "derived": "\n".join(population.derived),
     }
+    if is_recorded and log_selection is not None:
+        groups |= script_groups(groups, posterior, collector, catalog.names, log_selection)
     result = container(groups | collector.groups(posterior, catalog_wide, labels, attrs), like=idata)
     warn_if_unreliable(result)
     return result
@@ -197,7 +211,8 @@ def _stored_columns(population: Population, catalog: Catalog, columns: Sequence[
     wanted = list(catalog.forms) if columns is None else as_names(columns)
     if unknown := [name for name in wanted if name not in {*catalog.forms, *population.derived}]:
         raise InputError(f"columns= names {listing(unknown)}, but the numeric columns are {listing(catalog.forms)}.")
-    return [name for name in catalog.forms if name in {*wanted, *population.parameters} - population.derived.keys()]
+    needed = {*population.parameters, *placeholders(population.derived, "sample")}
+    return [name for name in catalog.forms if name in needed.union(wanted) - population.derived.keys()]
 
 
 def _recorded_selection(record: Record | None, new: set[str]) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Finding the weights in a model that sums over the events' samples itself."""
