@@ -74,6 +74,7 @@ _analysis = _together(
         help="With --gw: a column that decides which were found, or '' for none.",
     ),
     option("--selection", metavar="FILE.py:NAME", help="A function from the hyperparameters to log ξ, or 'none'."),
+    option("--smooth/--no-smooth", default=None, help="Fit a density to every event's samples, or to none."),
     _seed,
 )
 _result = _together(click.argument("result", type=PATH), click.argument("event_files", nargs=-1), _prob, _force)

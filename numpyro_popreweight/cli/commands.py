@@ -57,6 +57,7 @@ def run(**options: Any) -> None:
             parameters=options["parameter"] or None,
             columns=options["column"] or None,
             posterior_weights=column_or_none(options["posterior_weights"]),
+            smooth="auto" if options["smooth"] is None else options["smooth"],
             **model_arguments(options["model_args"]),
         )
     check_output(options["output"], True)  # By now the model's own modules are imported.
@@ -80,6 +81,7 @@ def fit(**options: Any) -> None:
         cuts=None if options["max_variance"] is None else pr.Cuts(max_variance=options["max_variance"]),
         parameters=options["parameter"] or None,
         **{key: options[key] for key in ("num_warmup", "num_samples", "num_chains", "rate")},
+        smooth="auto" if options["smooth"] is None else options["smooth"],
         **model_arguments(options["model_args"]),
     )
     check_output(options["output"], True)
@@ -97,6 +99,8 @@ def summary(result: Path, event_files: tuple[str, ...], prob: float, output: Pat
         click.echo("From the draws alone. Give the event files for the shifts and for less noise.", err=True)
     table, events = pr.summary(idata, catalog, prob), pr.diagnose(idata)
     _show(table[["mean", "sd", "median", "eti_low", "eti_high", "mcse_mean", "shift"]])
+    if events["smoothed"].any():
+        click.echo(f"Smoothed: {listing(events.index[events['smoothed']], 20)}.")
     for name, event in events[~events["ok"]].iterrows():
         click.echo(f"Warning: {name}: {event.reason}. {event.advice}", err=True)
     if output:

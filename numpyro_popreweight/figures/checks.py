@@ -39,10 +39,12 @@ def diagnostics(idata: Result, *, ax: Axes | None = None) -> Axes:
     ['ok (3)', 'flagged (0)', 'beyond the limits']
     """
     table = event_table(idata)
-    ess, k = table["ess"].fillna(1), table["pareto_k"].fillna(2).clip(-1, 2)
+    ess, k = table["ess"].fillna(1), table["pareto_k"].mask(table["smoothed"], -1).fillna(2).clip(-1, 2)
     ax = ax or new_figure(5.5, 3.8).add_subplot()
     for chosen, colour, marker, label in ((table["ok"], AFTER, "o", "ok"), (~table["ok"], ACCENT, "x", "flagged")):
         ax.scatter(ess[chosen], k[chosen], 18, colour, marker=marker, alpha=0.7, label=f"{label} ({chosen.sum()})")
+    if (chosen := table["smoothed"]).any():
+        ax.scatter(ess[chosen], k[chosen], 70, "none", edgecolors=BEFORE, label=f"smoothed ({chosen.sum()}), with no k")
     for place, name in enumerate(ess[~table["ok"]].nsmallest(5).index.to_series().sort_values(key=lambda x: -k[x])):
         arrow = {"arrowstyle": "-", "color": BEFORE, "lw": 0.5}
         ax.annotate(

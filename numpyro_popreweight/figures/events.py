@@ -12,7 +12,7 @@ from ..catalog.catalog import Catalog
 from ..errors import InputError
 from ..inference_data import Result
 from ..results.estimators import Marginal
-from ..results.groups import parameters_of
+from ..results.groups import parameters_of, smoothed_events
 from ..results.summaries import Quantity, one_quantity
 from .style import AFTER, AS_WRITTEN, BEFORE, finish, legend_above, new_figure
 
@@ -51,7 +51,7 @@ def event(idata: Result, catalog: Catalog, name: str, parameter: str | None = No
     (quantity,) = one_quantity(idata, catalog.select([name]), parameter or parameters_of(idata)[0])
     ax = ax or new_figure(4.5, 3).add_subplot()
     _before_and_after(ax, quantity)
-    ax.set_title(name, **AS_WRITTEN)
+    ax.set_title(_marked(name, quantity.smoothed), **AS_WRITTEN)
     ax.set_ylabel("probability density")
     ax.legend(frameon=False, fontsize="small")
     return finish(ax, quantity.name)
@@ -116,7 +116,7 @@ def corner(
         ax.xaxis.set_major_locator(ticker.MaxNLocator(3))
         finish(ax, x.name if row == len(names) - 1 else "")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), frameon=False, loc="upper right", bbox_to_anchor=(1, 0.93))
-    figure.suptitle(name, **AS_WRITTEN)
+    figure.suptitle(_marked(name, quantities[0].smoothed), **AS_WRITTEN)
     return figure
 
 
@@ -173,6 +173,10 @@ def forest(
                 label=label,
                 rasterized=len(names) > 1000,
             )
+    smoothed = set(smoothed_events(idata))
+    if marked := [row for row, i in enumerate(order) if names[i] in smoothed]:
+        hollow = {"color": AFTER, "mfc": "white", "ms": 1.5 + 1.6 * weight, "mew": weight / 2, "label": "smoothed"}
+        ax.plot(after[order[marked], 1], np.array(marked) - 0.17, "o", **hollow)
     if named:
         ax.set_yticks(rows, [names[i] for i in order], size="small" if len(names) < 30 else "x-small", **AS_WRITTEN)
     else:
@@ -201,6 +205,10 @@ def intervals_of(
             missing if quantity.before is None else Marginal(quantity.values, quantity.before).quantile(levels)
         )
     return names, np.array(before), np.array(after)
+
+
+def _marked(name: str, smoothed: bool) -> str:
+    return f"{name} (smoothed)" if smoothed else name
 
 
 def _before_and_after(ax: Axes, quantity: Quantity) -> None:

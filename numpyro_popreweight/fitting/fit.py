@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ..catalog.catalog import Catalog, check_catalog
@@ -18,10 +19,15 @@ from ..population.failures import check_evidence
 from ..population.model import Model, ModelFunction
 from ..population.point import check_trained
 from ..population.selection import Selection, SelectionArgument
+from ..population.smoother import Smooth
 from ..results import fit_trouble
-from ..results.fit_record import FIT
+from ..results.diagnostics import FAR_FROM_THE_FIT
+from ..results.fit_record import FIT, SMOOTHED
 from . import nuts
 from .likelihood import Cuts, Evaluation, Likelihood, weighed_tables
+from .smoothing import Review
+
+_MOST_FITS, _MOST_SMOOTHING_ERROR = 3, 0.2
 
 
 def fit(
@@ -35,6 +41,7 @@ def fit(
     num_chains: int = 4,
     rate: str | None = None,
     cuts: Cuts | None = None,
+    smooth: Smooth = "auto",
     progress: bool | None = None,
     model_args: Sequence[Any] = (),
     model_kwargs: Mapping[str, Any] | None = None,
@@ -55,6 +62,9 @@ def fit(
         `Cuts`. The default keeps the log-likelihood's variance below a tenth of the number of events, or 1 if that
         is more. It excludes populations that leave about ten effective samples an event, where the likelihood is
         all spikes. ``Cuts()`` cuts nothing.
+    smooth
+        Whether a density fitted to an event's samples stands in for them. ``"auto"`` fits again with it for the events
+        whose samples fall short, if that proves better.
     nuts_options
         ``target_accept_prob``, ``max_tree_depth``, ``dense_mass`` and the like, as in NumPyro.
 
@@ -85,22 +95,29 @@ def fit(
     seed = seed_of(rng_key)
     with precision("float64"):
         likelihood = Likelihood(
-            Model(model, model_args, model_kwargs, parameters), catalog, Selection.of(selection), rate, cuts
+            Model(model, model_args, model_kwargs, parameters), catalog, Selection.of(selection), rate, cuts, smooth
         )
         check_trained(likelihood.hyperprior)
         key = jax.random.key(stream(seed, "fit").integers(2**63))
-        try:
-            draws = nuts.sample(
-                likelihood, key, num_warmup, num_samples, num_chains, progress, dict(nuts_options or {})
-            )
-        except nuts.NoStartingPoint as failure:
-            raise _no_start(likelihood, jax.tree.map(np.asarray, failure.args[0])) from None
-        hyper, terms, stats = draws
+        for fits_left in reversed(range(_MOST_FITS)):
+            try:
+                hyper, terms, stats = nuts.sample(
+                    likelihood, key, num_warmup, num_samples, num_chains, progress, dict(nuts_options or {})
+                )
+            except nuts.NoStartingPoint as failure:
+                raise _no_start(likelihood, jax.tree.map(np.asarray, failure.args[0])) from None
+            review = Review(likelihood, hyper, terms)
+            if not (smooth and fits_left and (improvements := review.improvements())):
+                break
+            likelihood.use(improvements)
         near_cut = float(np.mean(np.asarray(cuts.closeness(terms)) > 0.5))
 
     by_event: dict[str, Any] = {"dims": (*SAMPLE_DIMS, "event"), "event": catalog.names}
     remembered = dataset_of({name: getattr(terms, name) for name in Evaluation._fields[:2]}, **by_event)
     remembered["log_selection"] = SAMPLE_DIMS, terms.log_selection
+    remembered[SMOOTHED] = "event", np.isin(np.arange(len(catalog)), list(review.trials)).astype(np.int8)
+    of_densities = [review.trials[i].log_evidence_variance if i in review.trials else 0 for i in range(len(catalog))]
+    remembered["log_evidence_variance"] = remembered["log_evidence_variance"] + np.array(of_densities)
     remembered.attrs = {"version": version("numpyro-popreweight"), "seed": " ".join(map(str, seed))}
     remembered.attrs |= {"cuts": repr(cuts), "fraction_near_cut": near_cut}
     groups = {
@@ -110,6 +127,10 @@ def fit(
         FIT: remembered,
     }
     concerns = [*_sampling_concerns(groups), *_error_concerns(terms, catalog, cuts, near_cut)]
+    if review.trials:
+        errors = review.errors()
+        remembered.attrs["smoothing_error"] = errors.max()
+        concerns += _smoothing_concerns(errors, review)
     remembered.attrs[fit_trouble.WARNINGS] = "\n".join(concerns)
     if concerns:
         warn("\n".join(concerns))
@@ -146,6 +167,19 @@ def _error_concerns(terms: Evaluation, catalog: Catalog, cuts: Cuts, near_cut: f
         )
     elif np.mean(total > 1) > 0.5:
         yield f"The log-likelihood is noisy: its median variance is {np.median(total):.1f} (limit 1). {remedy}"
+
+
+def _smoothing_concerns(errors: pd.Series, review: Review) -> Iterator[str]:
+    if far := [x.smoothed.event.name for x in review.trials.values() if x.tail_probability < FAR_FROM_THE_FIT]:
+        yield (
+            f"The population puts {listing(far)} far beyond its samples, where a fitted density is only a guess. Check "
+            "the units and the model."
+        )
+    if errors.max() > _MOST_SMOOTHING_ERROR:
+        yield (
+            f"The samples fall short, and the densities fitted to {len(review.trials)} events leave the mean of "
+            f"{errors.idxmax()!r} uncertain by {errors.max():.2f} sd (limit {_MOST_SMOOTHING_ERROR}). Use more samples."
+        )
 
 
 def _no_start(likelihood: Likelihood, hyper: dict[str, np.ndarray]) -> InputError:

@@ -26,6 +26,7 @@ from ..population.crosscheck import checked, with_trial_draws
 from ..population.layout import Layout
 from ..population.model import Model, ModelFunction
 from ..population.selection import Selection, SelectionArgument
+from ..population.smoother import Smooth, Smoothed, Smoother, check_smooth, smoothed_event
 from ..results.fit_record import log_evidence_variance
 
 
@@ -86,7 +87,9 @@ class Evaluation(NamedTuple):
 class Likelihood:
     """A catalog's likelihood at the current precision."""
 
-    def __init__(self, model: Model, catalog: Catalog, selection: Selection, rate: str | None, cuts: Cuts) -> None:
+    def __init__(
+        self, model: Model, catalog: Catalog, selection: Selection, rate: str | None, cuts: Cuts, smooth: Smooth
+    ) -> None:
         check_catalog(catalog)
         if not isinstance(cuts, Cuts):
             raise InputError(f"cuts= takes Cuts(max_variance=...), or Cuts() for none; not {cuts!r}.")
@@ -100,24 +103,49 @@ class Likelihood:
         with jax.ensure_compile_time_eval():
             hyper = _prior_draws(self.hyperprior, DRAWS)
             self.population = population = checked(with_trial_draws(population, hyper), catalog, hyper, disagreement)
+        check_smooth(smooth, population)
         self._size = len(catalog)
         self._sampled = np.array([not population.is_enumerated(event) for event in catalog.events.values()])
 
-        parts, worth = [], []
+        self.prior_draws, self.smoothed = hyper, dict[int, Smoothed]()
         with jax.ensure_compile_time_eval():
+            self._parts, worth = [], []
             for owner, (samples, covariates) in enumerate(weighed_tables(population, catalog, selection)):
-                parts.append(in_blocks(samples.columns, samples.log_base, covariates, owner, population.density.dtype))
-                worth.append((kish(samples.own_weights), samples.redundancy(population.parameters)))
-            self.blocks = paged(parts, population.density)
-        self._original_ess, self._redundancy = np.transpose(worth[: self._size])
-        self._evidence = jax.jit(partial(evidence, density=population.density, num_events=len(parts)))
+                self._parts.append(
+                    in_blocks(samples.columns, samples.log_base, covariates, owner, population.plain.dtype)
+                )
+                worth.append((kish(samples.own_weights), samples.redundancy(population.parameters), 1))
+            self._original_ess, self._redundancy, self._convergence = np.transpose(worth[: self._size])
+            everywhere = enumerate(catalog.events.values()) if population.pinned or smooth is True else ()
+            self.use({position: smoothed_event(population, event, position) for position, event in everywhere})
+
+    def use(self, smoothed: dict[int, Smoothed]) -> None:
+        """From now on, weigh fresh rows for the events at these positions."""
+        self.smoothed |= smoothed
+        smoother, self._density = self.smoother(self.prior_draws, DRAWS), self.population.density
+        for position, event in smoothed.items():
+            rows, table, sweeper = smoother.prepared(event)
+            self._density = sweeper.density
+            self._parts[position] = in_blocks(*table, position, self._density.dtype)
+            # An even grid on a line has an error that falls much faster than that of random rows.
+            is_line = sum(np.ptp(rows.images, 0) > 0) <= 1
+            self._original_ess[position], self._redundancy[position] = np.inf, 1
+            self._convergence[position] = 3 if is_line else 1
+        self.blocks = paged(self._parts, self._density)
+        self._evidence = jax.jit(partial(evidence, density=self._density, num_events=len(self._parts)))
+
+    def smoother(self, hyper: Table, count: int) -> Smoother:
+        """For some hyper draws."""
+        components = max((len(x.likelihood.best.mixture.shares) for x in self.smoothed.values()), default=None)
+        return Smoother(self.population, hyper, count, components=components)
 
     def terms(self, blocks: Blocks, hyper: dict[str, Any]) -> Evaluation:
         """Evaluate it. ``blocks`` is an argument so that compiled code need not embed the samples."""
         size = self._size
-        log_evidence, ess = self._evidence(blocks, {name: hyper[name] for name in self.population.density.hyper})
-        variance = log_evidence_variance(ess[:size], self._original_ess) * self._redundancy * self._sampled
-        least = jnp.where(self._sampled, ess[:size] / self._redundancy, jnp.inf).min()
+        log_evidence, ess = self._evidence(blocks, {name: hyper[name] for name in self._density.hyper})
+        worth = ess[:size] ** self._convergence if self.smoothed else ess[:size]
+        variance = log_evidence_variance(worth, self._original_ess) * self._redundancy * self._sampled
+        least = jnp.where(self._sampled, worth / self._redundancy, jnp.inf).min()
         log_selection, selection_variance = self.selection.in_fit(hyper, log_evidence[size:], ess[size:])
         total, injection_ess = variance.sum(), None
         if selection_variance is not None:
@@ -179,7 +207,8 @@ def marginalize(
 
     Its density is ``p(Λ) Π Z_i(Λ) / ξ(Λ)``, with the factor ``events`` holding one term per event. It takes no
     arguments, and runs at JAX's current precision. Its deterministic sites are ``log_evidence``, ``log_selection``,
-    ``min_event_ess``, ``injection_ess`` and ``log_likelihood_variance``.
+    ``min_event_ess``, ``injection_ess`` and ``log_likelihood_variance``. It smooths only for a model that cannot do
+    without, such as a curve.
 
     Parameters
     ----------
@@ -214,7 +243,12 @@ def marginalize(
     @cache
     def likelihood(double_precision: bool) -> Likelihood:
         return Likelihood(
-            Model(model, model_args, model_kwargs, parameters), catalog, Selection.of(selection), rate, cuts or Cuts()
+            Model(model, model_args, model_kwargs, parameters),
+            catalog,
+            Selection.of(selection),
+            rate,
+            cuts or Cuts(),
+            "auto",
         )
 
     def marginal_model() -> None:

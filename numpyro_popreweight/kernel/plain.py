@@ -25,7 +25,7 @@ class Plain:
         inputs: tuple[Inputs, Inputs, Inputs],
         traced: tuple[Node, ...],
     ) -> None:
-        self.function, self._inputs, self.traced = function, inputs, traced
+        self.function, self.inputs, self.traced = function, inputs, traced
         nodes = ancestry(traced)
         read = {(kind.replace("catalog", "sample"), name) for node in traced for kind, name in node.inputs}
         self.columns, self.covariates, self.hyper = (
@@ -73,5 +73,5 @@ class Plain:
         unknown = lax.stop_gradient(jnp.ravel([*jax.tree.leaves(given), 0.0][0])[0])
         return [
             {name: values[name] if name in values else jnp.full(x.shape, unknown, x.dtype) for name, x in group.items()}
-            for group, values in zip(self._inputs, given, strict=True)
+            for group, values in zip(self.inputs, given, strict=True)
         ]

@@ -17,7 +17,7 @@ from ..compiler.stages import Arrays
 from ..errors import InputError, listing
 from .axes import Axes, events_first, in_place, one_events
 from .layout import POSITION, Layout
-from .roles import SHARED, parameter_sites
+from .roles import parameter_sites
 from .sites import Site, given, run_model, survey
 
 
@@ -33,6 +33,8 @@ class Alignment:
     sites: dict[str, Site]
     axes: dict[str, Axes]
     """Each event parameter's axes of events."""
+    shared: tuple[str, ...] = ()
+    """The sites that are named like columns, and that all events of a joint model share."""
 
     @property
     def joint(self) -> bool:
@@ -87,7 +89,8 @@ class Alignment:
 
         def run(key: Array, covariates: Arrays) -> Arrays:
             traced = run_model(handlers.seed(model, key), {}, covariates)
-            return {name: events_first(jnp.asarray(traced[name]["value"]), axes) for name, axes in self.axes.items()}
+            own = {name: events_first(jnp.asarray(traced[name]["value"]), axes) for name, axes in self.axes.items()}
+            return own | {name: jnp.stack([traced[name]["value"]] * layout.size) for name in self.shared}
 
         covariates = {name: layout.covariates[name] for name in self.covariates}
         drawn = run(key, {}) if self.joint else jax.vmap(run)(jax.random.split(key, layout.size), covariates)
@@ -117,13 +120,9 @@ def _attempt(
         axes = {name: sites[name].event_axes(layout.forms[name], layout.size) for name in names}
     except (TypeError, ValueError, IndexError, AssertionError) as error:
         return error
-    outside = [name for name in axes if not axes[name]]
-    if 0 < len(outside) < len(axes):
-        return InputError(
-            f"Site {listing(outside)} is named like a column but is outside the events' plate. If it is a "
-            "hyperparameter, and the column is something else of that name, pass "
-            f"parameters={[name for name in axes if name not in outside]}. {SHARED}"
-        )
+    if any(axes.values()):
+        shared = tuple(name for name in axes if not axes[name])
+        return Alignment(call, layout, covariates, sites, {name: x for name, x in axes.items() if x}, shared)
     return Alignment(call, layout, covariates, sites, axes)
 
 

@@ -1,6 +1,6 @@
 """What the rest of the package needs to know of a population."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +21,7 @@ from ..kernel.executables import run
 from ..kernel.interface import LogDensity
 from ..kernel.plain import Plain
 from ..kernel.rows import RowFunction
+from .atoms import WHICH
 from .axes import Axes, events_first, possible_axes
 from .bounds import log_densities, off_bounds
 from .labels import Labels
@@ -59,12 +60,20 @@ class Population:
     """Refuses events that prove to be tied together, where the graph could not tell."""
     trial_draws: Table = field(default_factory=dict)
     """Some hyper draws, at which to find out how the density behaves at a bound."""
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The least and greatest value of each column in a few events."""
     follows_fit: bool = False
     """Whether the posterior is a result of `fit`, whose treatment of the samples must be kept."""
     labels: Labels | None = None
     """The discrete latents that the density is summed over. They are also among the derived sites."""
     event_axes: dict[str, Axes] = field(default_factory=dict)
     """Where the events are in each parameter's site."""
+    pinned: dict[str, Node] = field(default_factory=dict)
+    """The parameters that no sample can match, as functions of the others and of the hyperparameters."""
+    atoms: dict[str, int] = field(default_factory=dict)
+    """Those of them that are pinned only at point masses, and how many they have."""
+    namesakes: dict[str, Node] = field(default_factory=dict)
+    """The derived sites that are named like columns, for one event. The samples tell whether they are pinned."""
     _priors: dict[int, tuple[Prior, Prior]] = field(default_factory=dict)
 
     @cached_property
@@ -98,24 +107,35 @@ class Population:
         # With none left there is nothing to gain, and each new value would be compiled anew.
         return self if len(constants) == len(inputs) else replace(self, graph=graph.replace(self.graph, constants))
 
+    def pinning(self, names: Collection[str]) -> "Population":
+        """With any of these namesakes as pinned parameters."""
+        if not (moved := {name: node for name, node in self.namesakes.items() if name in names}):
+            return self
+        derived = {name: node for name, node in self.derived.items() if name not in moved}
+        return replace(self, parameters=(*self.parameters, *moved), pinned=self.pinned | moved, derived=derived)
+
     def samples(self, source: SampleTable, covariates: Table, density: LogDensity | None = None) -> Samples:
         """A table's columns and base weights, as this population's density needs them."""
         density = density or self.density
         if id(source.prior) not in self._priors:  # The prior is kept too, so that no other can take its id.
             self._priors[id(source.prior)] = source.prior, source.prior._wrapping(RowFunction)
         prior = self._priors[id(source.prior)][1]
+        atoms = {name + WHICH: count for name, count in self.atoms.items()}
         adjust = partial(
             off_bounds,
             parameters=self.parameters,
             bounds=self._bounds,
             log_prior=lambda table: prior.log_density(table, self.parameters),
-            log_population=lambda table: log_densities(density, table, covariates, self.trial_draws),
+            log_population=lambda table: log_densities(
+                density, table | _on_atoms(table, atoms), covariates, self.trial_draws
+            ),
             vanishing_too=self.for_fit or self.follows_fit,
         )
-        samples = source.samples(self.parameters, {name: x.dtype for name, x in density.columns.items()}, prior, adjust)
+        dtypes = {name: x.dtype for name, x in density.columns.items() if name not in atoms}
+        samples = source.samples(self.parameters, dtypes, prior, adjust)
         with about(source.label):
             self.check_table(samples.table)
-        return samples
+        return samples._replace(columns=samples.columns | _on_atoms(samples.table, atoms))
 
     @cached_property
     def _bounds(self) -> np.ndarray:
@@ -130,6 +150,11 @@ class Population:
         return {
             name: np.asarray(known[name], node.dtype) for name, node in (density or self.density).covariates.items()
         }
+
+    def pinned_covariates(self, known: Mapping[str, Any], position: int) -> Table:
+        """The same for the pinned parameters."""
+        known = {**known, POSITION: position}
+        return {name: np.asarray(known[name], x.dtype) for name, x in placeholders(self.pinned, "event").items()}
 
     def is_enumerated(self, event: Event) -> bool:
         """Whether the rows list discrete values with their probabilities, so that sums over them are exact."""
@@ -152,6 +177,12 @@ class Population:
         }
         values = run(_derive, inputs.pop("event"), inputs, outputs=tuple(self.derived.values()), joint=self.joint)
         return dict(zip(self.derived, map(np.array, values), strict=True))
+
+
+def _on_atoms(table: Table, atoms: dict[str, int]) -> Table:
+    """Stand-ins for the columns that say which point a row is on, for trying the density on the samples."""
+    size = len(next(iter(table.values())))
+    return {name: np.arange(size, dtype=np.int32) % (count + 1) for name, count in atoms.items()}
 
 
 def _derive(covariates: dict[str, Any], by_draw: dict[str, Any], *, outputs: tuple[Node, ...], joint: bool) -> Any:

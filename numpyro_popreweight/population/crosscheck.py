@@ -1,7 +1,7 @@
 """Trying a population on the user's own samples, which also chooses between its compiled and its plain density."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -34,7 +34,8 @@ def checked(
 ) -> Population:
     """The population as it is, or on the plain path if ``compare(compiled, plain, probe)`` finds fault or fails."""
     probe = _probe(population, catalog, hyper)
-    _check_namesakes(population, catalog)
+    ranges = {name: (x.min(), x.max()) for name, x in probe.columns.items()}
+    population = replace(population, ranges=ranges).pinning(list(_on_other_curves(population, catalog)))
     if population.graph is None:
         population.check_independence(catalog, probe.hyper)
         _try_plainly(population, probe)
@@ -95,8 +96,8 @@ def _check_original(population: BorrowedPopulation, probe: Probe, hyper: Table) 
         raise InputError(f"The model's own `prob` fails {failures[0]}")
 
 
-def _check_namesakes(population: Population, catalog: Catalog) -> None:
-    """Refuse a deterministic site that would take the place of a column which holds something else."""
+def _on_other_curves(population: Population, catalog: Catalog) -> Iterator[str]:
+    """The deterministic sites that do not give the values of the columns that they are named like."""
     derived = {name: node for name, node in population.derived.items() if name in catalog.forms}
     if not (names := [*derived, *population.constants]):
         return
@@ -112,6 +113,9 @@ def _check_namesakes(population: Population, catalog: Catalog) -> None:
         slack = 0.02 * measured.std(0) + 1e-4 * abs(measured)
         values = values.reshape(measured.shape) if values.size == measured.size else values
         if values.shape not in (measured.shape, measured.shape[2:]) or (abs(values - measured) > slack).any():
+            if name in population.namesakes:
+                yield name
+                continue
             raise InputError(
                 f"The deterministic site {name!r} does not give the values in the column {name!r}, so that column "
                 "holds information which would be lost. If it is a measurement, give the site a spread: "

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from ..catalog.events import Form
-from ..compiler.graph import Node, ancestry, evaluate, placeholders
+from ..compiler.graph import Node, ancestry, apply, evaluate, placeholders
+from ..compiler.stages import Arrays
 from ..errors import InputError
 from .alignment import Alignment
 from .axes import Axes
@@ -25,7 +26,7 @@ def latent_behind(
     posterior: dict[str, Form] | None,
     asked: bool,
 ) -> tuple[str, Solution] | None:
-    """The latent behind the first of these sites and perhaps some others; None if that site is merely derived."""
+    """The latent behind the first of these sites and perhaps some others; None if that site has none."""
     name, sites = names[0], model.sites
     latents = [x for x in placeholders(nodes[name], "hyper") if sites[x].kind == "latent"]
     if not (asked or latents):
@@ -49,6 +50,8 @@ def latent_behind(
         solved = {x: found for x, found in solved.items() if not is_stored(sites[x], posterior)}
     if len(solved) == 1:
         return solved.popitem()
+    if not candidates and _may_be_pinned(nodes[name], latents, terms, model, posterior):
+        return None
     if len(candidates) == 1:
         raise InputError(
             f"Site {name!r} is computed from {candidates[0]!r} in a way that cannot be inverted event by event. "
@@ -60,6 +63,30 @@ def latent_behind(
         "Or put its latent, and no other, in a plate of the events. If it is part of a vector, every other part "
         "needs a deterministic site and a column too. If the column is something else, rename one of the two."
     )
+
+
+def _may_be_pinned(
+    site: Node, latents: list[str], terms: SiteTerms, model: Alignment, posterior: dict[str, Form] | None
+) -> bool:
+    """Whether a site is surely a curve, so that none of its latents is meant to be each event's own."""
+    if model.joint or posterior is not None:
+        return bool(site.kinds - {"hyper"} or model.joint)
+    if not site.kinds - {"hyper"} or not site.is_float:
+        return False
+
+    def slopes(hyper: Arrays, *others: Arrays) -> Arrays:
+        return jax.grad(lambda x: evaluate(site, hyper=hyper | x, sample=others[0], event=others[1]).sum())(
+            {name: hyper[name] for name in latents}
+        )
+
+    inputs = [placeholders(site, kind) for kind in ("hyper", "sample", "event")]
+    if not all(inputs[0][name].is_float for name in latents):
+        return False
+    # A curve has one intercept. A second, or a standard normal that is scaled, is scatter.
+    intercepts = {name: x for name, x in apply(slopes, *inputs).items() if x.kinds <= {"hyper"}}
+    with jax.ensure_compile_time_eval():
+        scaled = [name for name, slope in intercepts.items() if slope.kinds or np.any(evaluate(slope) != 1)]
+    return len(intercepts) < 2 and not any(_is_standard_normal(name, terms[name][0]) for name in scaled)
 
 
 def _parts(names: Sequence[str], nodes: dict[str, Node], latent: Node) -> dict[str, Node]:

@@ -109,8 +109,10 @@ class Model:
 
         with precision(dtype):
             population = population if catalog._in_model else checked(population, catalog, hyper, compare)
-        decided = {"trial_draws": population.trial_draws, "follows_fit": follows_fit}
-        again = partial(_decided, read, fixed, dtype, decided | ({"graph": None} if population.graph is None else {}))
+        decided: dict[str, Any] = {"trial_draws": population.trial_draws, "follows_fit": follows_fit}
+        decided |= {"ranges": population.ranges}
+        decided |= {"graph": None} if population.graph is None else {}
+        again = partial(_decided, read, fixed, dtype, decided, tuple(population.pinned))
         portable = Portable(again, population)
         return Portable(
             partial(_ready, portable, used, count, sizes, calls), Ready(portable, sweeper(population.density))
@@ -147,9 +149,11 @@ def _probes(hyper: Table) -> list[Table]:
     return [{name: np.array(x[draw]) for name, x in hyper.items()} for draw in probe_draws(count)]
 
 
-def _decided(read: Callable[[], Population], fixed: Table, dtype: str, decided: dict[str, Any]) -> Population:
+def _decided(
+    read: Callable[[], Population], fixed: Table, dtype: str, decided: dict[str, Any], pinned: Sequence[str] = ()
+) -> Population:
     with precision(dtype):
-        return replace(read().holding(fixed), **decided)
+        return replace(read().holding(fixed).pinning(pinned), **decided)
 
 
 def _ready(population: Portable[Population], hyper: Table, count: int, sizes: list[int], calls: int) -> Ready:

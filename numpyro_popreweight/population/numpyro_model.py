@@ -17,7 +17,8 @@ from ..compiler.tracing import trace
 from ..errors import InputError, listing
 from ..kernel.plain import Plain
 from .alignment import Alignment, align
-from .axes import Axes
+from .atoms import VALUE, WHICH, SplitAtoms
+from .axes import Axes, events_first
 from .core import Population
 from .derived import by_event
 from .independence import check_independence, tied
@@ -34,8 +35,10 @@ from .roles import (
     check_other_sites,
     is_stored,
     label_sites,
+    pooled_sites,
+    with_shared_as_columns,
 )
-from .sites import run_model, site_term, site_values, without_sites
+from .sites import run_model, site_term, site_values, survey, without_sites
 
 Term = tuple[Node, Node]
 """A site's log probability, and whether its value is in its support."""
@@ -52,7 +55,8 @@ def read_model(
     """Trace a model, and keep the terms that make one event's density."""
     model = align(with_arguments(function, layout, args, kwargs), layout, parameters)
     check_table = getattr(getattr(function, "func", function), "check_table", Population.check_table)
-    read = partial(_read, model, posterior, parameters is not None, check_table)
+    simulate, model = model.simulate, _with_atoms_split(model)
+    read = partial(_read, model, posterior, parameters is not None, check_table, simulate)
     labels = label_sites(model.sites, layout, posterior or {}, model.joint)
     missing = {name: axes for name, axes in labels.items() if not is_stored(model.sites[name], posterior or {})}
     if missing != labels:
@@ -62,6 +66,15 @@ def read_model(
             if population.labels and population.labels.followed:
                 return population
     return read(missing)
+
+
+def _with_atoms_split(model: Alignment) -> Alignment:
+    """The model with a further column for each parameter that has point masses."""
+    if not (names := [name for name in model.axes if model.sites[name].has_atoms]):
+        return model
+    call = SplitAtoms(model.call, names)
+    split = dataclasses.replace(model, call=call, sites=survey(call, model.covariates))
+    return split.with_columns({name + WHICH: model.axes[name] for name in names})
 
 
 def with_arguments(
@@ -76,37 +89,55 @@ def _read(
     posterior: dict[str, Form] | None,
     asked: bool,
     check_table: Callable[..., None],
+    simulate: Callable[..., Arrays],
     labels: dict[str, Axes],
 ) -> Population:
     """Read the model as if the labels were columns, and then sum over them."""
-    layout, sites, model = model.layout, model.sites, model.with_columns(labels)
+    as_given, layout, sites, model = model, model.layout, model.sites, model.with_columns(labels)
     cases = all_cases({name: sites[name].choices or range(0) for name in labels}, model.layout.forms)
     hyper_inputs = _hyper_inputs(model, posterior)
     nodes, terms = _trace_sites(model, hyper_inputs)
     named = [name for name in model.axes if name not in labels]
-    if not model.joint:
-        check_one_event(named, nodes, terms, sites, posterior or {}, layout, asked)
     carriers, nodes, terms, log_jacobians = _centre(model, nodes, terms, posterior, asked)
-    if log_jacobians and not model.joint:  # Only now does it show which data depend on a non-centred site.
-        check_one_event(named, nodes, terms, sites, posterior or {}, layout, asked)
+    if not model.joint and pooled_sites(nodes, terms, sites, layout, bool(posterior)):
+        pooled = dataclasses.replace(as_given, axes={}, shared=tuple(named))
+        return _read(pooled, posterior, asked, check_table, pooled.simulate, {})
+    if not model.joint:
+        check_one_event(named, terms, sites, posterior or {}, layout, asked)
+    terms = with_shared_as_columns(model.shared, nodes, terms, sites, layout)
     site_of = {column: name for name, carrier in carriers.items() for column in carrier.columns}
-    if not (measured := {name: axes for name, axes in model.axes.items() if name in site_of and name not in labels}):
+    measured = {name: axes for name, axes in model.axes.items() if name in site_of and name not in labels}
+    computed = {name: axes for name, axes in model.axes.items() if name not in site_of}
+    atoms = {name: len(sites[name + WHICH].choices or ()) - 1 for name in measured if name + WHICH in measured}
+    if not (measured or model.shared or any("hyper" in nodes[name].kinds for name in computed)):
         raise InputError(f"No sample site is an event parameter. The catalog's columns are {listing(layout.forms)}.")
     model = dataclasses.replace(model, axes=measured | labels)
 
     on_events = set(carriers)
     on_events |= {name for name in sites if (terms[name][0] if name in terms else nodes[name]).kinds - {"hyper"}}
     derived = {name: nodes[name] for name in sites if name in on_events - {*site_of, *terms}}
+    curves = {name: _for_one_event(model, name, nodes[name], axes) for name, axes in computed.items()}
+    namesakes = {name: x for name, x in curves.items() if x and name in derived and "hyper" not in x.kinds}
+    pinned = {name: x for name, x in curves.items() if x and "hyper" in x.kinds}
+    pinned |= {name: nodes[name] for name in model.shared}
+    pinned |= {name: _for_one_event(model, name, nodes[name + VALUE], measured[name]) for name in atoms}
+    if atoms and (labels or not all(pinned.values())):
+        raise InputError(
+            f"Site {listing(atoms)} has a point mass, which cannot go with a label or a tie between events."
+        )
     plates = {names for name, carrier in carriers.items() if (names := sites[name].plates_at(carrier.axes))}
     check_labels(labels, sites, terms, derived, layout)
     check_other_sites(sites, terms, carriers, on_events, plates)
-    check_namesakes(sites, nodes, terms, site_of, layout, model.joint)
+    check_namesakes(sites, nodes, terms, site_of | {name: name for name in pinned}, layout, model.joint)
+    # A stored draw is the value itself, as if it were on no point.
+    on_none = {model.input(x + WHICH): apply(jnp.zeros_like, model.input(x + WHICH)) for x in atoms}
+    derived = replace({n: x for n, x in derived.items() if n not in pinned and not n.endswith(VALUE)}, on_none)
 
     own_terms = [_by_event(model, name, x, terms[name], log_jacobians.get(name)) for name, x in carriers.items()]
     one_event = _one_event(model, own_terms if posterior is None else open_calls(own_terms))
     graph = None if "catalog" in one_event.kinds else one_event
     hyper = [site for name, site in sites.items() if name not in on_events]
-    check_hyperparameters(hyper, [own_terms, derived], terms, posterior, plates, layout)
+    check_hyperparameters(hyper, [own_terms, derived, pinned], terms, posterior, plates, layout)
 
     as_written = PlainModel(model, carriers, {name: nodes[name] for name in log_jacobians})
     hyper_inputs = {name: x for name, x in hyper_inputs.items() if name not in on_events}
@@ -114,6 +145,7 @@ def _read(
     of_events = {name: by_event(model, name, x, plates) for name, x in derived.items() if model.joint}
     derived = {name: of_events.get(name) or x for name, x in derived.items()} | {x: model.input(x) for x in labels}
     model = dataclasses.replace(model, axes=measured)
+    parameters = [name for name in (*measured, *pinned) if not name.endswith(WHICH)]
     if labels:
         summed = Labels(cases, graph, plain, not labels.keys() & placeholders(one_event, "catalog").keys())
         graph, plain = summed.summed_graph(), _plain(summed.summed_plainly, model, own_terms, hyper_inputs)
@@ -121,27 +153,32 @@ def _read(
     first_event = {name: layout.covariates[name][0] for name in model.covariates}
     hyper_plates = {name for site in hyper if site.name in terms for name in site.plates.values()}
     return Population(
-        parameters=tuple(measured),
+        parameters=tuple(dict.fromkeys(parameters)),
         num_events=layout.size,
         graph=graph,
         plain=plain,
-        varies_by=tuple(plain.covariates if graph is None else placeholders(graph, "event")),
+        varies_by=tuple(
+            placeholders(pinned, "event") | (plain.covariates if graph is None else placeholders(graph, "event"))
+        ),
         hyperprior=without_sites(partial(model.call, **first_event), on_events.union(*plates) - hyper_plates),
         for_fit=posterior is None,
         sites=frozenset(sites),
         derived=derived,
         joint=model.joint,
         catalog_wide=frozenset(name for name, x in of_events.items() if x is None),
-        discrete=frozenset(name for name in measured if sites[name].dtype.kind != "f"),
+        discrete=frozenset(name for name in parameters if sites[name].dtype.kind != "f"),
         circular=frozenset(name for name in measured if sites[name].circular),
         constants={name: site.value for name, site in sites.items() if site.value is not None and name in layout.forms},
-        simulate=partial(model.simulate, [site.name for site in hyper if site.kind != "deterministic"]),
+        simulate=partial(simulate, [site.name for site in hyper if site.kind != "deterministic"]),
         check_table=check_table,
         check_independence=partial(
             check_independence, {x.columns[0]: t for x, t in zip(carriers.values(), own_terms, strict=True)}, cases
         ),
         labels=summed,
         event_axes=measured,
+        pinned=pinned,
+        atoms=atoms,
+        namesakes=namesakes,
     )
 
 
@@ -207,6 +244,17 @@ def _by_event(model: Alignment, name: str, carrier: Carrier, term: Term, log_jac
 def _one_event(model: Alignment, terms: list[Term]) -> Node:
     """One event's log density. It still reads the whole catalog if the compiler cannot take it out of the plate."""
     return apply(total, jax.tree.map(model.own_element, terms) if model.joint else terms)
+
+
+def _for_one_event(model: Alignment, name: str, site: Node, axes: Axes) -> Any:
+    """A site as a function of one event's columns, or None if it reads other events' too."""
+    shape = model.layout.forms[name].shape
+    by_event = apply(lambda x: events_first(x, axes).reshape(*model.batch, -1).astype(float), site)
+    if not model.joint:
+        return apply(lambda x: x.reshape(shape), by_event)
+    numbers = [model.own_element(by_event, (k,)) for k in range(by_event.shape[1])]
+    own = apply(lambda x: jnp.stack(x).reshape(shape), numbers)
+    return None if "catalog" in own.kinds else own
 
 
 def _plain(function: Callable[..., Any], model: Alignment, terms: list[Term], hyper: dict[str, Node]) -> Plain:

@@ -30,7 +30,7 @@ class PlainModel:
     """Those of them that are not columns, as solved for. The model itself confirms them, and gives the Jacobian."""
 
     def __call__(self, sample: Arrays, event: Arrays, hyper: Arrays) -> Array:
-        if not self.model.joint:
+        if not (self.model.joint and self.carriers):
             return total(self._terms(sample, event, hyper))
         # A joint model is run as if every event had this sample.
         columns = {name: jnp.broadcast_to(x, (self.model.layout.size, *x.shape)) for name, x in sample.items()}
@@ -76,6 +76,8 @@ class PlainModel:
 
 def total(terms: list[tuple[Array, Array]]) -> Array:
     """The log density, from each site's log probability and whether its value is in its support."""
+    if not terms:
+        return jnp.zeros(())
     log_probs, insides = zip(*terms, strict=True)
     # One mask for all, because a value outside its support can make the next site's distribution NaN.
     return jnp.where(reduce(jnp.logical_and, insides), reduce(jnp.add, log_probs), -jnp.inf)

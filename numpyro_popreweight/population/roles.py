@@ -3,14 +3,14 @@
 from collections.abc import Collection
 
 from ..catalog.events import Form
-from ..compiler.graph import Node, ancestry, placeholders
+from ..compiler.graph import Node, ancestry, placeholder, placeholders, replace
 from ..errors import InputError, case_hint, listing
 from .axes import Axes
 from .layout import Layout
 from .sites import Plates, Site
 
 SiteTerms = dict[str, tuple[Node, Node]]
-SHARED = "A parameter that all events share cannot be reweighted, because their samples of it never coincide."
+_SHARED = "To make it a parameter that all events share, write a joint model, with the events or their data in a plate."
 FROM_GUIDE = (
     "From an SVI guide that is not AutoDelta, pass draws: "
     "svi_result.params | guide.sample_posterior(key, svi_result.params, sample_shape=(1000,))."
@@ -36,9 +36,38 @@ def parameter_sites(sites: dict[str, Site], layout: Layout, parameters: list[str
     return [name for name in names if reparametrises(name) not in computed]
 
 
+def pooled_sites(
+    nodes: dict[str, Node], terms: SiteTerms, sites: dict[str, Site], layout: Layout, is_fitted: bool
+) -> set[str]:
+    """In a model that looks like one event's, the sites named like columns that the data of all events depend on."""
+    pooled: set[str] = set()
+    for name, (log_prob, _) in terms.items():
+        site, measured = sites[name], placeholders(log_prob, "sample")
+        if site.kind != "observed" or "event" in nodes[name].kinds or layout.size == 1:
+            continue
+        lengths = [length for axis, length in enumerate(site.shape) if axis in site.plates or not is_fitted]
+        if layout.size in lengths and not any(layout.size in sites[x].shape for x in measured):
+            pooled |= measured.keys()
+    return pooled
+
+
+def with_shared_as_columns(
+    shared: Collection[str], nodes: dict[str, Node], terms: SiteTerms, sites: dict[str, Site], layout: Layout
+) -> SiteTerms:
+    """The terms in which the events' data depend on shared parameters as on any other that their samples have."""
+    own = [name for name, term in terms.items() if "catalog" in term[0].kinds or layout.size in sites[name].shape]
+    above = set(ancestry([terms[name] for name in own if sites[name].kind == "latent"]))
+    if clashes := [name for name in shared if nodes[name] in above or "hyper" not in nodes[name].kinds]:
+        raise InputError(
+            f"Site {listing(clashes)} is named like a column but is outside the events' plate, and describes the "
+            "population. If the column is something else of that name, say which sites are the event's with parameters=."
+        )
+    columns = {nodes[name]: placeholder("sample", name, nodes[name].shape, float) for name in shared}
+    return terms | replace({name: terms[name] for name in own}, columns)
+
+
 def check_one_event(
     names: Collection[str],
-    nodes: dict[str, Node],
     terms: SiteTerms,
     sites: dict[str, Site],
     posterior: dict[str, Form],
@@ -54,26 +83,12 @@ def check_one_event(
         raise InputError(
             f"Site {listing(clashes)} is both a column of the catalog and a variable of the posterior. If the column "
             "is something else of that name, say which sites are the event's, as in "
-            f"parameters={[name for name in names if name not in clashes]}. {SHARED}"
+            f"parameters={[name for name in names if name not in clashes]}. {_SHARED}"
         )
-    if layout.size == 1:
-        return
-    for name, (log_prob, _) in terms.items():
-        measured = list(placeholders(log_prob, "sample"))
-        if sites[name].kind != "observed" or not measured or "event" in nodes[name].kinds:
-            continue
-        lengths = [
-            length for axis, length in enumerate(sites[name].shape) if axis in sites[name].plates or not posterior
-        ]
-        if layout.size in lengths and not any(layout.size in sites[x].shape for x in measured):
-            raise InputError(
-                f"Site {listing(measured)} is outside the events' plate, so the data of all {layout.size} events, at "
-                f"site {name!r}, share it. {SHARED} If each event has its own, put it in the plate."
-            )
-    if stored:
+    if stored and layout.size > 1:
         raise InputError(
             f"The posterior has one {listing(stored)} for all events, but the catalog has a column of it for each. "
-            f"{SHARED} If the posterior's is only a prediction for a new event, drop it from the posterior."
+            f"{_SHARED} If the posterior's is only a prediction for a new event, drop it from the posterior."
         )
 
 
@@ -150,10 +165,7 @@ def check_other_sites(
         if name in on_events and site.scaled:
             raise InputError(f"Site {name!r} is scaled, so it is not a probability. Remove handlers.scale from it.")
         if name in carriers and site.has_atoms:
-            raise InputError(
-                f"Site {name!r} has a point mass. No sample lies on the point, so it would get no "
-                "weight. Give it a width that the samples can resolve."
-            )
+            raise InputError(f"Site {name!r} has a point mass, and is no column. Sample the column's site directly.")
         if name in carriers:
             continue
         if site.kind == "factor" and name in on_events:

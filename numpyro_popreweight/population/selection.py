@@ -157,6 +157,11 @@ class ByInjections(Selection):
     def samples(self, population: Population) -> list[tuple[Samples, Table]]:
         if isinstance(population, Script):
             return [(population.samples(self.injections.found, {}), {})]
+        if population.pinned:
+            raise InputError(
+                f"The model fixes the column {listing(population.pinned)} where no injection lies, so they cannot give "
+                "ξ. Pass a function as selection=, or give that site a spread."
+            )
         if POSITION in population.varies_by:
             raise InputError(
                 "The joint model may treat its events differently, so one set of injections cannot give ξ. Write it "

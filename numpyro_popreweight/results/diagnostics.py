@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..errors import listing, warn
 from ..inference_data import Result, by_event, group, pareto_k
+from ..numerics.weighted import kish
 from .fit_trouble import fit_warnings, repeat_fit_warnings
 from .groups import STATS, figures_of, weights
 
@@ -17,6 +18,9 @@ ESS_THAT_OUTWEIGHS_K = 200
 MIN_DRAW_ESS = 5
 """For all but a tenth of the hyper draws."""
 MIN_SHARE_INSIDE, MAX_BEYOND_EDGE = 0.05, 0.1
+FAR_FROM_THE_FIT = 1e-5
+"""A smoothed event's draws may not lie further out than this in its fitted density."""
+MIN_SMOOTHED_ESS = 25
 _TARGET_ESS = 400
 _FAR_TAIL = 0.002
 
@@ -42,6 +46,8 @@ def diagnose(idata: Result) -> pd.DataFrame:
         - ``mcse``: the Monte Carlo error of the mean, in reweighted standard deviations, for the worst parameter
         - ``shift``, ``shifted``: how far the mean moved, in original standard deviations, and for which parameter
         - ``in_fit``, ``hyper_ess``, ``hyper_pareto_k``: for a new event, how well resampling gave its hyper draws
+        - ``smoothed``: whether its draws come from a fitted density. Then ``ess`` is the number of independent samples
+          that would have the same error, that of the fit included; ``min_ess`` and ``low_ess`` count fresh rows
         - ``ok``, and if not, the ``reason`` and the ``advice``
 
         Its ``attrs["fit_warnings"]`` lists what is known against the fit.
@@ -79,7 +85,7 @@ def event_table(idata: Result) -> pd.DataFrame:
     table["mcse"] = error.max("parameter").values
     table["shift"], table["shifted"] = shift[np.arange(len(shift)), furthest], figures["parameter"].values[furthest]
     order = "num_samples ess min_ess low_ess distinct pareto_k mcse shift shifted in_fit hyper_ess hyper_pareto_k"
-    return table[[*order.split(), "redundancy", "ok", "reason", "advice"]]
+    return table[[*order.split(), "redundancy", "smoothed", "ok", "reason", "advice"]]
 
 
 def warn_if_unreliable(idata: Result) -> None:
@@ -95,6 +101,13 @@ def warn_if_unreliable(idata: Result) -> None:
         warn("\n".join([headline, *details, "diagnose(idata) has the figures and advice for each."]))
 
 
+def shortfall(marginal: np.ndarray, draw_ess: np.ndarray, redundancy: float) -> float | None:
+    """What an event's weights are worth, if that is too little."""
+    ess = min(kish(marginal), np.quantile(draw_ess, 0.1, method="lower") * MIN_ESS / MIN_DRAW_ESS) / redundancy
+    is_heavy = kish(marginal) / redundancy < ESS_THAT_OUTWEIGHS_K and not pareto_k(marginal) <= MAX_PARETO_K
+    return ess if ess < MIN_ESS or is_heavy else None
+
+
 def resampling_concern(ess: float, k: float, count: int) -> str:
     """Why resampled hyper draws cannot be trusted, or nothing if they can."""
     if ess < min(MIN_ESS, count / 2) or not (k <= MAX_PARETO_K or ess > count / 2):
@@ -105,14 +118,18 @@ def resampling_concern(ess: float, k: float, count: int) -> str:
 def _verdicts(idata: Result, always_k: bool) -> pd.DataFrame:
     figures, draw_ess = figures_of(idata), by_event(group(idata, STATS)["ess"])
     names = ["num_samples", "marginal_ess", "in_fit", "enumerated", "hyper_ess", "hyper_pareto_k"]
-    names += ["redundancy", "share_inside", "tail_probability"]
-    table = figures[names].to_dataframe().rename(columns={"marginal_ess": "ess"}).astype({"in_fit": bool})
-    beyond, draw_ess = figures["beyond_edge"].values, draw_ess / table[["redundancy"]].values
+    names += ["redundancy", "share_inside", "tail_probability", "smoothed"]
+    table = figures[names].to_dataframe().rename(columns={"marginal_ess": "ess"})
+    table = table.astype({"in_fit": bool, "smoothed": bool})
+    beyond, draw_ess = (
+        figures["beyond_edge"].values,
+        draw_ess / np.where(table["smoothed"], 1, table["redundancy"])[:, None],
+    )
     table["beyond_edge"], table["edge"] = beyond.max(1), figures["parameter"].values[beyond.argmax(1)]
     table["min_ess"], table["low_ess"] = draw_ess.min(1), np.quantile(draw_ess, 0.1, axis=1, method="lower")
     table["pareto_k"] = [
-        pareto_k(marginal) if always_k or ess < ESS_THAT_OUTWEIGHS_K else np.nan
-        for marginal, ess in zip(weights(idata).values(), table["ess"], strict=True)
+        pareto_k(marginal) if not smoothed and (always_k or ess < ESS_THAT_OUTWEIGHS_K) else np.nan
+        for marginal, ess, smoothed in zip(weights(idata).values(), table["ess"], table["smoothed"], strict=True)
     ]
     table[["reason", "advice"]] = [_judge(event, draw_ess.shape[1]) for event in table.itertuples()]
     return table.assign(ok=table["reason"] == "")
@@ -137,6 +154,14 @@ def _judge(event: Any, count: int) -> tuple[str, str]:
     if out_of_reach := _out_of_reach(event):
         return out_of_reach
     rerun = "measure the event again under a prior closer to the population"
+    if event.smoothed and not event.ess >= MIN_SMOOTHED_ESS:
+        reason = f"even smoothed, its mean is uncertain by {event.ess**-0.5:.2f} sd (limit {MIN_SMOOTHED_ESS**-0.5})"
+        return reason, f"{more_samples(_TARGET_ESS / event.ess)}, or {rerun}."
+    if event.smoothed and event.low_ess < MIN_DRAW_ESS:
+        reason = f"even smoothed, its ESS at a tenth of the hyper draws is {event.low_ess:.1f} (limit {MIN_DRAW_ESS})"
+        return reason, "If a spread is really zero, make that column a deterministic site."
+    if event.smoothed:
+        return "", ""
     if not event.ess >= MIN_ESS and event.redundancy >= 2:
         return (
             f"its rows are autocorrelated or repeated, so that {event.redundancy:,.0f} are worth one, and its ESS is "
@@ -165,7 +190,8 @@ def _out_of_reach(event: Any) -> tuple[str, str] | None:
             "Measure the event again under a wider prior or, if the bound is real, give the population the same one.",
         )
     excluded = max(event.share_inside, event.tail_probability) < MIN_SHARE_INSIDE
-    if excluded or (event.tail_probability < _FAR_TAIL and not event.ess >= MIN_ESS):
+    is_far = event.tail_probability < _FAR_TAIL and not event.ess >= MIN_ESS
+    if event.tail_probability < FAR_FROM_THE_FIT if event.smoothed else excluded or is_far:
         share = event.share_inside if excluded else event.tail_probability
         return (
             f"it lies almost wholly outside the population, which only {share:.1%} of its samples reach",

@@ -1,6 +1,6 @@
 """What a fit remembers of its events, and what `reweight` concludes from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import xarray as xr
 from ..errors import InputError, listing
 from ..inference_data import SAMPLE_DIMS, Groups, by_event
 
-FIT = "population_fit"
+FIT, SMOOTHED = "population_fit", "smoothed"
 _STANDARD_ERRORS, _DRAWS_TO_MATCH = 4, 64
 _ROUNDING = 1e-3  # In log Z. It allows for a fit in float32.
 
@@ -20,6 +20,8 @@ class Record(NamedTuple):
     log_evidence: dict[str, np.ndarray]
     variance: dict[str, np.ndarray]
     log_selection: np.ndarray | None
+    smoothed: dict[str, bool]
+    """Empty if the fit made no such choice."""
 
     @classmethod
     def of_fit(cls, groups: Groups, posterior: xr.Dataset) -> "Record | None":
@@ -31,7 +33,8 @@ class Record(NamedTuple):
         log_evidence, variance = (
             dict(zip(names, by_event(record[key]), strict=True)) for key in ("log_evidence", "log_evidence_variance")
         )
-        return cls(log_evidence, variance, record["log_selection"].transpose(*SAMPLE_DIMS).values.ravel())
+        smoothed = dict(zip(names, map(bool, record[SMOOTHED].values), strict=True)) if SMOOTHED in record else {}
+        return cls(log_evidence, variance, record["log_selection"].transpose(*SAMPLE_DIMS).values.ravel(), smoothed)
 
     @classmethod
     def of_variable(cls, groups: Groups, variable: str, names: Sequence[str]) -> "Record":
@@ -46,26 +49,26 @@ class Record(NamedTuple):
                     f"{variable!r} has {len(labels)} events, but {len(names)} of the catalog's are in the fit."
                 )
             labels = list(names)
-        return cls(dict(zip(labels, by_event(found), strict=True)), {}, None)
+        return cls(dict(zip(labels, by_event(found), strict=True)), {}, None, {})
 
     def check(
         self,
         names: list[str],
         new: set[str],
         stats: dict[str, np.ndarray],
-        original_ess: np.ndarray,
-        redundancy: np.ndarray,
+        figure: Callable[[str], np.ndarray],
     ) -> None:
         """Refuse results, by event and flat draw, that cannot have come from the fitted model, prior and events."""
         absent, wrong = sorted(self.log_evidence.keys() - set(names)), []
+        original_ess, redundancy, smoothed = map(figure, ("original_ess", "redundancy", SMOOTHED))
+        original_ess, redundancy = np.where(smoothed, np.inf, original_ess), np.where(smoothed, 1, redundancy)
         for position, name in enumerate(names):
             log_evidence, ess, draws = (stats[key][position] for key in ("log_evidence", "ess", "hyper_draw"))
             if name not in new:
-                if self._disagrees(
-                    name,
-                    log_evidence,
-                    log_evidence_variance(ess.clip(1) / redundancy[position], original_ess[position]),
-                ):
+                variance = log_evidence_variance(ess.clip(1) / redundancy[position], original_ess[position])
+                # Where weights fail, their log Z is too low by more than its variance tells.
+                is_alike = self.smoothed.get(name, False) == smoothed[position]
+                if is_alike and self._disagrees(name, log_evidence, variance):
                     wrong.append(name)
             elif twin := self._twin_of(log_evidence[:_DRAWS_TO_MATCH], draws[:_DRAWS_TO_MATCH], absent):
                 raise InputError(

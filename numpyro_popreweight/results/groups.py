@@ -19,6 +19,7 @@ _NEW = {
     "share_inside": ("marginal_ess", 1.0),
     "tail_probability": ("marginal_ess", 0.5),
     "beyond_edge": ("mean", 0.0),
+    "smoothed": ("in_fit", 0),
 }
 NO_DIGEST = -1
 _DIMS = (*SAMPLE_DIMS, "event", "sample")
@@ -41,10 +42,25 @@ def figures_of(idata: Result) -> xr.Dataset:
     )
 
 
-def weights(idata: Result) -> dict[str, np.ndarray]:
+class MarginalWeights(dict[str, np.ndarray]):
+    """Weights by event."""
+
+    smoothed: list[str]
+    """The events whose weights only approximate their draws."""
+
+
+def smoothed_events(idata: Result) -> list[str]:
+    """The events whose draws come from a fitted density."""
+    figures = figures_of(idata)
+    return [str(name) for name in figures["event"].values[figures["smoothed"].values > 0]]
+
+
+def weights(idata: Result) -> MarginalWeights:
     """Each event's marginal weights, which sum to one, in the order of its rows.
 
-    They are the weights of each hyper draw, normalised and then averaged (Callister 2021, Eq. 4).
+    They are the weights of each hyper draw, normalised and then averaged (Callister 2021, Eq. 4). A smoothed
+    event's draws are no rows. Its weights are those of the nearest rows, tilted to give the draws' means as far as the
+    rows reach; their spread is too wide.
 
     Parameters
     ----------
@@ -54,7 +70,7 @@ def weights(idata: Result) -> dict[str, np.ndarray]:
     Returns
     -------
     dict
-        By event, an array with one weight for each row.
+        By event, an array with one weight for each row. The attribute ``smoothed`` lists such events.
 
     Examples
     --------
@@ -69,14 +85,16 @@ def weights(idata: Result) -> dict[str, np.ndarray]:
     figures = figures_of(idata)
     sizes = figures["num_samples"].values
     parts = np.split(figures["weight"].values.copy(), np.cumsum(sizes)[:-1])
-    return dict(zip(map(str, figures["event"].values), parts, strict=True))
+    found = MarginalWeights(zip(map(str, figures["event"].values), parts, strict=True))
+    found.smoothed = smoothed_events(idata)
+    return found
 
 
 def resample(idata: Result, catalog: Catalog, num_samples: int, rng_key: RngKey = 0) -> xr.Dataset:
     """Draw rows of each event by its marginal weights, with replacement.
 
     These draws are independent between events. For statements about several events at once, and for derived sites,
-    use ``posterior_reweighted``.
+    use ``posterior_reweighted``. A smoothed event's are taken from there.
 
     Parameters
     ----------
@@ -90,7 +108,7 @@ def resample(idata: Result, catalog: Catalog, num_samples: int, rng_key: RngKey 
     Returns
     -------
     Dataset
-        The catalog's columns, with dimensions ``(event, sample)``.
+        The catalog's columns, with dimensions ``(event, sample)``. The coordinate ``smoothed`` marks such events.
 
     Examples
     --------
@@ -103,16 +121,32 @@ def resample(idata: Result, catalog: Catalog, num_samples: int, rng_key: RngKey 
     """
     if not isinstance(num_samples, int | np.integer) or num_samples < 1:
         raise InputError(f"num_samples must be a positive integer, not {num_samples!r}.")
-    seed, derived = seed_of(rng_key), derived_names(idata)
+    seed, derived, smoothed = seed_of(rng_key), derived_names(idata), smoothed_events(idata)
     catalog = _as_reweighted(idata, catalog)
     forms = {name: form for name, form in catalog.forms.items() if name not in derived}
     drawn = allocate(forms, len(catalog), num_samples)
     for position, (event, table, marginal) in enumerate(weighted_tables(idata, catalog)):
         if np.isnan(marginal).any():
             raise InputError(f"Event {event.name!r} has no weight at any hyper draw. Leave it out with catalog.select.")
-        rows = stream(seed, "resample", event.name).choice(len(marginal), num_samples, p=marginal)
-        put(drawn, position, {column: table[column][rows] for column in forms if column in event.forms})
-    return dataset_of({stored_name(n): storable(x) for n, x in drawn.items()}, ("event", "sample"), event=catalog.names)
+        rng, columns = stream(seed, "resample", event.name), [column for column in forms if column in event.forms]
+        if event.name in smoothed:
+            table = smoothed_table(idata, event.name, {column: table[column] for column in columns})
+            marginal = np.full(size := len(table[columns[0]]), 1 / size)
+        rows = rng.choice(len(marginal), num_samples, p=marginal)
+        put(drawn, position, {column: table[column][rows] for column in columns})
+    found = dataset_of(
+        {stored_name(n): storable(x) for n, x in drawn.items()}, ("event", "sample"), event=catalog.names
+    )
+    return found.assign_coords(smoothed=("event", np.isin(catalog.names, smoothed)))
+
+
+def smoothed_table(idata: Result, name: str, table: Table) -> Table:
+    """A smoothed event's draws of these columns of its table. One that was not stored comes from the nearest rows."""
+    draws, index = group(idata, DRAWS).sel(event=name), group(idata, STATS)["index"].sel(event=name).values.ravel()
+    stored = {
+        n: draws[stored_name(n)].values.reshape(-1, *x.shape[1:]) for n, x in table.items() if stored_name(n) in draws
+    }
+    return {n: stored.get(n, x[index])[index >= 0] for n, x in table.items()}
 
 
 def weighted_tables(idata: Result, catalog: Catalog) -> Iterator[tuple[Event, Table, np.ndarray]]:

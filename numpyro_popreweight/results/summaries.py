@@ -13,7 +13,7 @@ from ..errors import InputError, listing
 from ..inference_data import SAMPLE_DIMS, Result, group
 from ..numerics.weighted import moments
 from .estimators import Marginal
-from .groups import DRAWS, derived_names, figures_of, stored_name, weighted_tables
+from .groups import DRAWS, derived_names, figures_of, smoothed_events, stored_name, weighted_tables
 
 _COLUMNS = ["mean", "sd", "median", "mode", "eti_low", "eti_high", "hdi_low", "hdi_high", "hdi_intervals"]
 _ERRORS = [f"mcse_{name}" for name in _COLUMNS[:-1]]
@@ -29,6 +29,7 @@ class Quantity(NamedTuple):
     values: np.ndarray
     after: np.ndarray
     before: np.ndarray | None
+    smoothed: bool = False
 
     def marginal(self) -> Marginal | None:
         """Its reweighted distribution, or None if it has no weight or is NaN."""
@@ -41,8 +42,8 @@ def summary(
 ) -> pd.DataFrame:
     """Summarise each event's reweighted posterior.
 
-    With the catalog, this uses the marginal weights, which are less noisy than the draws. Derived sites, and
-    everything if the catalog is left out, come from the draws.
+    With the catalog, this uses the marginal weights, which are less noisy than the draws. Derived sites,
+    smoothed events, and everything if the catalog is left out, come from the draws.
 
     Parameters
     ----------
@@ -64,6 +65,7 @@ def summary(
           of intervals in it, which `hdi` gives
         - ``mcse_mean`` and so on: their Monte Carlo errors, from the finite samples and the finite hyper draws
         - ``original_mean``, ``original_sd``, and ``shift``: the change of the mean, in original standard deviations
+        - ``smoothed``: 1 if the draws come from a fitted density, whose error the others then include
 
     Examples
     --------
@@ -100,7 +102,7 @@ def summary(
         errors += list(marginal.hdi_error(ends))
         # Those take the rows as independent. The error of the hyper draws is added, and for draws that of the samples.
         other = relative.get(key, worst_draws[quantity.event])
-        if quantity.before is None:
+        if quantity.before is None or quantity.smoothed:
             other = np.hypot(other, worst_samples[quantity.event])
         else:
             errors = [error * inflation[quantity.event] for error in errors]
@@ -113,7 +115,8 @@ def summary(
     index = pd.MultiIndex.from_tuples(rows, names=["event", "parameter"])
     table = pd.DataFrame(list(rows.values()), index, [*_COLUMNS, *_ERRORS, "original_mean", "original_sd"])
     varies = table["original_sd"] > 1e-12 * table["original_mean"].abs()
-    return table.assign(shift=(table["mean"] - table["original_mean"]) / table["original_sd"].where(varies, np.inf))
+    table["shift"] = (table["mean"] - table["original_mean"]) / table["original_sd"].where(varies, np.inf)
+    return table.assign(smoothed=index.isin(smoothed_events(idata), "event").astype(np.int8))
 
 
 def hdi(idata: Result, catalog: Catalog | None, name: str, prob: float = 0.9) -> dict[str, np.ndarray]:
@@ -206,6 +209,7 @@ def quantities(idata: Result, catalog: Catalog | None, names: Sequence[str] | No
         raise InputError(f"The result has no variable {listing(unknown)}. It has {listing(labels, 30)}.")
     chosen = [(name, i, label) for name in labels for i, label in enumerate(labels[name]) if {name, label} & wanted]
     positions = {str(event): i for i, event in enumerate(draws["event"].values)}
+    smoothed = set(smoothed_events(idata))
     tables: Any = ((event, {}, None, None) for event in positions)
     if catalog is not None:
         tables = ((x.name, table, x.own_weights(table), after) for x, table, after in weighted_tables(idata, catalog))
@@ -214,11 +218,17 @@ def quantities(idata: Result, catalog: Catalog | None, names: Sequence[str] | No
             stored_name(column): x for column, x in table.items() if column not in derived and x.dtype.kind in "biuf"
         }
         for name, element, label in chosen:
-            if name in columns:
-                yield Quantity(event, label, columns[name].reshape(len(after), -1)[:, element], after, before)
-            else:
-                values = arrays[name][positions[event]].reshape(-1, len(labels[name]))[:, element]
-                yield Quantity(event, label, values, np.isfinite(values) / len(values), None)
+            rows = columns[name].reshape(len(after), -1)[:, element] if name in columns else None
+            if rows is not None and event not in smoothed:
+                yield Quantity(event, label, rows, after, before)
+                continue
+            values = arrays[name][positions[event]].reshape(-1, len(labels[name]))[:, element]
+            shares = np.isfinite(values) / max(np.isfinite(values).sum(), 1)
+            if rows is None:
+                yield Quantity(event, label, values, shares, None, event in smoothed)
+            else:  # The draws have no weight before, and the rows none after.
+                weights = np.append(shares, 0 * before), np.append(0 * shares, before)
+                yield Quantity(event, label, np.append(values, rows), *weights, smoothed=True)
 
 
 def one_quantity(idata: Result, catalog: Catalog | None, name: str) -> Iterator[Quantity]:

@@ -23,7 +23,7 @@ def add_derived(
         return {}
     hyper_draws = {i: collector.stats["hyper_draw"][i] for i, name in enumerate(catalog) if name in new}
     if population.labels:
-        rows = _rows_for_labels(population, catalog, collector.stats["index"], seed)
+        rows = _rows_for_labels(population, catalog, collector, seed)
         drawing = replace(population, derived=population.labels.drawn(population.graph is not None), joint=False)
         collector.draws |= _at_each_pair(drawing, rows, catalog, hyper, hyper_draws)
     values = _at_each_pair(population, collector.draws, catalog, hyper, hyper_draws)
@@ -32,13 +32,16 @@ def add_derived(
     return {} if new else {name: values[name] for name in population.catalog_wide}
 
 
-def _rows_for_labels(population: Population, catalog: Catalog, index: np.ndarray, seed: tuple[int, ...]) -> Table:
+def _rows_for_labels(population: Population, catalog: Catalog, collector: Collector, seed: tuple[int, ...]) -> Table:
     """The drawn rows as they were weighed, which for one on a bound is not as it is stored; and a uniform for each."""
-    events = []
-    for position, (event, rows) in enumerate(zip(catalog.events.values(), index, strict=True)):
+    events, smoothed = [], collector.figure("smoothed")
+    for position, (event, rows) in enumerate(zip(catalog.events.values(), collector.stats["index"], strict=True)):
         columns = population.samples(event, population.covariates(event.covariates, position)).columns
+        drawn = {
+            name: collector.draws[name][position] if smoothed[position] else x[rows] for name, x in columns.items()
+        }
         uniforms = stream(seed, "labels", event.name).random(len(rows))
-        events.append({name: x[rows] for name, x in columns.items()} | {UNIFORM: uniforms})
+        events.append(drawn | {UNIFORM: uniforms})
     return {name: np.stack([event[name] for event in events]) for name in events[0]}
 
 

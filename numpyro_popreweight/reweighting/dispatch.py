@@ -39,7 +39,7 @@ def reweight_each(
                 bar.update(task.event.size // (len(starts) * (1 if task.in_fit else 2)))
                 yield swept
 
-        if suits(reweighter.value.sweeper.density, sizes):
+        if suits(reweighter.value.sweeper.density, sizes) and not all(task.smooth is True for task in tasks):
             together = _weigh_together(reweighter.value, tasks, executor or threads, bar)
             tasks = [task._replace(weighed=weighed) for task, weighed in zip(tasks, together, strict=True)]
             yield from in_order(threads, reweighter.value, tasks, ahead)

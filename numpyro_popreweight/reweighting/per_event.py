@@ -8,18 +8,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..catalog.events import Event
+from ..catalog.events import Event, Samples
 from ..catalog.tables import Table
-from ..errors import about
+from ..errors import InputError, about
 from ..inference_data import pareto_k
-from ..kernel.sweeper import Weighed
+from ..kernel.sweeper import Sweeper, Weighed
 from ..kernel.workers import Portable
 from ..numerics.streams import stream
 from ..numerics.weighted import kish, moments, normalised, systematic
 from ..population.failures import check_evidence
 from ..population.model import Ready
 from ..population.script import Script, check_evidences, probe_draws
+from ..population.smoother import Smooth, Smoother, Trial, smoothed_event
+from ..results.diagnostics import shortfall
+from ..smoothing.nearest import nearest_rows, row_weights
 from .reach import beyond_edges, tail_probability
+
+_DETAIL = 4
+Outcome = tuple[Table, dict[str, np.ndarray], np.ndarray, dict[str, Any], dict[str, np.ndarray]]
+"""Any fresh draws; then the statistics, weights, figures and moments, as far as they depend on smoothing."""
 
 
 class Task(NamedTuple):
@@ -28,6 +35,7 @@ class Task(NamedTuple):
     event: Event
     position: int
     in_fit: bool
+    smooth: Smooth
     weighed: Weighed | None = None
     """The event under each hyper draw, if all events were weighed together."""
 
@@ -43,11 +51,35 @@ class Reweighted(NamedTuple):
     digests: dict[str, int]
 
 
+class Pass(NamedTuple):
+    """A table under the hyper draws that its event goes with."""
+
+    weighed: Weighed
+    hyper_draw: np.ndarray
+    figures: dict[str, float]
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The marginal weights."""
+        return self.weighed.marginal.sum(0) / (self.weighed.marginal.sum() or np.nan)
+
+    @property
+    def filled(self) -> np.ndarray:
+        """The draws at which some row has weight."""
+        return np.isfinite(self.weighed.log_evidence)
+
+    def stats(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """What is kept of each draw, given the event's row for each."""
+        stats = {"index": np.where(self.filled, rows, -1), "hyper_draw": self.hyper_draw}
+        return stats | {"log_evidence": self.weighed.log_evidence, "ess": np.where(self.filled, self.weighed.ess, 0)}
+
+
 @dataclass
 class Reweighter:
     """What the events of one call to `reweight` share."""
 
     ready: Portable[Ready]
+    hyper: Table
     count: int
     seed: tuple[int, ...]
     columns: list[str]
@@ -56,74 +88,111 @@ class Reweighter:
 
     def __post_init__(self) -> None:
         self.population, self.sweeper = self.ready.value.population, self.ready.value.sweeper
+        self._smoother = Smoother(self.population, self.hyper, self.count, _DETAIL)
 
     def __call__(self, task: Task, map_calls: Callable[..., Iterable[Any]] = map) -> Reweighted:
-        event = task.event
-        covariates = self.population.covariates(event.covariates, task.position)
-        samples = self.population.samples(event, covariates)
-        rng = self.stream(event)
-        uniforms, hyper_draw = rng.random(self.count), np.arange(self.count)
-        figures: dict[str, Any] = {"hyper_ess": self.count, "hyper_pareto_k": np.nan}
-        weigh = partial(
-            self.sweeper.weigh, samples.columns, samples.log_base, covariates, uniforms, map_calls=map_calls
-        )
-        weighed = task.weighed or weigh()
-        if isinstance(self.population, Script):
-            check_evidences(self.population, event.label, weighed.log_evidence[probe_draws(self.count)])
-        # A new event need not have weight at every draw: resampling passes over the others.
-        resampled = not task.in_fit and bool(np.isfinite(weighed.log_evidence).any())
-        with about(event.label):
-            check_evidence(self.sweeper, samples, covariates, weighed.log_evidence, self.allow_empty or resampled)
-        if resampled:
-            importance = normalised(weighed.log_evidence - self.log_selection)
-            figures = {"hyper_ess": kish(importance), "hyper_pareto_k": pareto_k(importance)}
-            hyper_draw = systematic(rng, importance)
-            weighed = weigh(hyper_draw)
+        event, population = task.event, self.population
+        covariates = population.covariates(event.covariates, task.position)
+        samples = population.samples(event, covariates)
+        enumerated, matrix = population.is_enumerated(event), samples.matrix(population.parameters)
+        redundancy = 1.0 if enumerated else samples.redundancy(population.parameters)
+        if task.smooth is True:
+            trial: Trial | None = self._smoother.forced(smoothed_event(population, event, task.position, samples))
+        else:
+            plain = self._pass(task, self.sweeper, samples, covariates, map_calls, task.weighed)
+            trial = self._worthwhile(task, samples, plain, redundancy) if task.smooth and not enumerated else None
+        if trial:
+            outcome = self._smoothly(task, samples, trial, map_calls)
+        else:
+            outcome = self._plainly(samples, matrix, plain, redundancy)
 
-        filled = np.isfinite(weighed.log_evidence)
-        row = np.where(filled, weighed.row, -1)
-        stats = {"index": row, "hyper_draw": hyper_draw, "log_evidence": weighed.log_evidence}
-        stats["ess"] = np.where(filled, weighed.ess, 0)
-        draws = {name: samples.table[name][row] for name in self.columns if name in event.forms}
-        weights = weighed.marginal.sum(0) / (weighed.marginal.sum() or np.nan)
-        parameters, enumerated = self.population.parameters, self.population.is_enumerated(event)
-        matrix, redundancy = samples.matrix(parameters), 1.0 if enumerated else samples.redundancy(parameters)
-        by_parameter = self._moments(matrix, samples.own_weights, weights, weighed, redundancy)
-        beyond = beyond_edges(self.population, self.sweeper, samples, event.prior, covariates, weights)
-        numbers = [(name, element) for name in parameters for element in range(math.prod(event.forms[name].shape))]
+        draws, stats, weights, figures, by_parameter = outcome
+        before = moments(matrix, samples.own_weights)
+        beyond = beyond_edges(population, self.sweeper, samples, event.prior, covariates, weights)
+        numbers = [(name, i) for name in population.parameters for i in range(math.prod(event.forms[name].shape))]
+        by_parameter |= {"original_mean": before.mean, "original_sd": before.sd}
         by_parameter["beyond_edge"] = np.array([beyond.get(number, 0.0) for number in numbers])
         figures |= {
             "num_samples": event.size,
             "redundancy": redundancy,
-            "marginal_ess": kish(weights) / redundancy,
             "original_ess": kish(samples.own_weights) / redundancy,
-            "share_inside": samples.own_weights @ (weights > 0),
-            "tail_probability": tail_probability(samples, matrix, by_parameter["mean"]),
             "in_fit": np.int8(task.in_fit),
             "enumerated": np.int8(enumerated),
+            "smoothed": np.int8(trial is not None),
         }
+        draws = {name: samples.table[name][stats["index"]] for name in self.columns if name in event.forms} | draws
         return Reweighted(draws, stats, weights, figures, by_parameter, event.digests(samples.table, self.columns))
 
     def stream(self, event: Event) -> np.random.Generator:
         """An event's random numbers, which begin with a uniform for each hyper draw."""
         return stream(self.seed, "reweight", event.name)
 
-    def _moments(
-        self, x: np.ndarray, own_weights: np.ndarray, weights: np.ndarray, weighed: Weighed, redundancy: float
-    ) -> dict[str, np.ndarray]:
-        """Each parameter's mean and spread, before and after, and the two parts of the mean's error."""
-        before, after = moments(x, own_weights), moments(x, weights)
-        batches = weighed.marginal[weighed.marginal.any(1)]
+    def _pass(
+        self,
+        task: Task,
+        sweeper: Sweeper,
+        samples: Samples,
+        covariates: Table,
+        map_calls: Callable[..., Iterable[Any]],
+        weighed: Weighed | None = None,
+    ) -> Pass:
+        rng = self.stream(task.event)
+        uniforms = rng.random(self.count)
+        weigh = partial(sweeper.weigh, samples.columns, samples.log_base, covariates, uniforms, map_calls=map_calls)
+        weighed = weighed or weigh()
+        if isinstance(self.population, Script):
+            check_evidences(self.population, task.event.label, weighed.log_evidence[probe_draws(self.count)])
+        # A new event need not have weight at every draw: resampling passes over the others.
+        resampled = not task.in_fit and bool(np.isfinite(weighed.log_evidence).any())
+        with about(task.event.label):
+            check_evidence(sweeper, samples, covariates, weighed.log_evidence, self.allow_empty or resampled)
+        if not resampled:
+            return Pass(weighed, np.arange(self.count), {"hyper_ess": self.count, "hyper_pareto_k": np.nan})
+        importance = normalised(weighed.log_evidence - self.log_selection)
+        hyper_draw = systematic(rng, importance)
+        figures = {"hyper_ess": kish(importance), "hyper_pareto_k": pareto_k(importance)}
+        return Pass(weigh(hyper_draw), hyper_draw, figures)
+
+    def _worthwhile(self, task: Task, samples: Samples, plain: Pass, redundancy: float) -> Trial | None:
+        """A trial of the event's smooth likelihood, if its samples fall short and that does better."""
+        if not plain.filled.all() or not (ess := shortfall(plain.weights, plain.weighed.ess, redundancy)):
+            return None
+        try:
+            smoothed = smoothed_event(self.population, task.event, task.position, samples)
+        except InputError:
+            return None
+        trial = self._smoother.trial(smoothed, plain.hyper_draw)
+        return trial if trial and trial.beats(ess) else None
+
+    def _plainly(self, samples: Samples, matrix: np.ndarray, plain: Pass, redundancy: float) -> Outcome:
+        weights, marginal = plain.weights, plain.weighed.marginal
+        after, batches = moments(matrix, weights), marginal[marginal.any(1)]
         if len(batches) > 1:
             shares = batches.sum(1)
-            draw_mcse = moments(x @ batches.T / shares, shares / shares.sum()).sd / np.sqrt(len(batches) - 1)
+            draw_mcse = moments(matrix @ batches.T / shares, shares / shares.sum()).sd / np.sqrt(len(batches) - 1)
         else:
             draw_mcse = after.sd / np.sqrt(self.count)  # An upper bound.
-        return {
-            "mean": after.mean,
-            "sd": after.sd,
-            "original_mean": before.mean,
-            "original_sd": before.sd,
-            "sample_mcse": after.mean_error * np.sqrt(redundancy),
-            "draw_mcse": draw_mcse,
+        figures = plain.figures | {
+            "marginal_ess": kish(weights) / redundancy,
+            "share_inside": samples.own_weights @ (weights > 0),
+            "tail_probability": tail_probability(samples, matrix, after.mean),
         }
+        errors = {"sample_mcse": after.mean_error * np.sqrt(redundancy), "draw_mcse": draw_mcse}
+        return {}, plain.stats(plain.weighed.row), weights, figures, {"mean": after.mean, "sd": after.sd} | errors
+
+    def _smoothly(self, task: Task, samples: Samples, trial: Trial, map_calls: Callable[..., Iterable[Any]]) -> Outcome:
+        smoothed, likelihood = trial.smoothed, trial.smoothed.likelihood
+        rows, (columns, log_base, covariates), sweeper = self._smoother.prepared(smoothed)
+        fresh = self._pass(task, sweeper, Samples(columns, columns, np.exp(log_base), log_base), covariates, map_calls)
+        values = self._smoother.values(smoothed, rows, fresh.weighed, fresh.hyper_draw)
+        values[~fresh.filled] = values[fresh.filled.argmax()]  # They are blanked later.
+        nearest, filled = nearest_rows(likelihood, values), values[fresh.filled]
+        weights = row_weights(likelihood, filled, nearest[fresh.filled], task.event.size)
+
+        modelled = np.isin(likelihood.columns, self.population.parameters)
+        mean, sd, error = filled.mean(0)[modelled], filled.std(0)[modelled], trial.errors[modelled]
+        error = np.sqrt(error**2 + 1 / kish(fresh.weights))
+        figures = fresh.figures | {"marginal_ess": error.max() ** -2, "share_inside": 1.0}
+        figures["tail_probability"] = trial.tail_probability
+        by_parameter = {"mean": mean, "sd": sd, "sample_mcse": error * sd, "draw_mcse": sd / np.sqrt(len(filled))}
+        return likelihood.as_columns(values), fresh.stats(nearest), weights, figures, by_parameter

@@ -42,7 +42,7 @@ def beyond_edges(
     population: Population, sweeper: Sweeper, samples: Samples, prior: Prior, covariates: Table, weights: np.ndarray
 ) -> dict[tuple[str, int], float]:
     """For each number with an edge, roughly the probability that lies beyond it, as a share of that within."""
-    names = [name for name in population.parameters if name in samples.columns]
+    names = [name for name in population.parameters if name in samples.columns and name not in population.pinned]
     edges = list(
         _edges(samples, weights, set(names) - population.circular - population.discrete, prior, population.knows_bounds)
     )

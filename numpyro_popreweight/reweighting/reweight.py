@@ -25,6 +25,7 @@ from ..population.model import Model, ModelFunction
 from ..population.point import as_draws
 from ..population.script import Script
 from ..population.selection import ByScript, Selection, SelectionArgument
+from ..population.smoother import Smooth, check_smooth
 from ..results.diagnostics import warn_if_unreliable
 from ..results.fit_record import Record, check_against_joint_fit, events_outside
 from .collector import Collector
@@ -44,6 +45,7 @@ def reweight(
     new_events: Sequence[str] | None = None,
     selection: SelectionArgument = None,
     dtype: DTypeLike = "float64",
+    smooth: Smooth = "auto",
     on_empty: Literal["raise", "nan"] = "raise",
     executor: Executor | None = None,
     progress: bool | None = None,
@@ -78,6 +80,9 @@ def reweight(
         detected. A result of `fit` has its own.
     dtype
         ``"float64"``, or the faster ``"float32"``. JAX's own setting is left as it is.
+    smooth
+        Whether a density fitted to an event's samples stands in for them, which gives it fresh draws. ``"auto"``
+        follows a result of `fit`. Otherwise it smooths an event that `diagnose` would flag, if that proves better.
     on_empty
         What to do where none of an event's samples has any weight: ``"raise"``, or store ``"nan"``.
     executor
@@ -141,6 +146,7 @@ def reweight(
     record = Record.of_fit(groups, posterior)
     ready = given.for_sweep(catalog, hyper, count, dtype, calls, follows_fit=record is not None)
     population = ready.value.population
+    check_smooth(smooth, population)
     _check_posterior(population, posterior, hyper, catalog)
     stored = _stored_columns(population, catalog, columns)
     derived_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in population.derived.values())
@@ -157,17 +163,17 @@ def reweight(
         log_selection = (
             _recorded_selection(record, new) if selection is None else detection.at_draws(population, hyper, count)
         )
+    choices = _smoothing(smooth, population, record, catalog.names)
     if log_evidence is not None:
         record = Record.of_variable(groups, log_evidence, [name for name in catalog if name not in new])
 
-    tasks = [Task(event, i, name not in new) for i, (name, event) in enumerate(catalog.events.items())]
-    prepare = partial(Reweighter, ready, count, seed, stored, on_empty == "nan", log_selection)
+    tasks = [Task(event, i, name not in new, choices[i]) for i, (name, event) in enumerate(catalog.events.items())]
+    needed = {name: hyper[name] for name in population.plain.hyper | placeholders(population.pinned, "hyper")}
+    prepare = partial(Reweighter, ready, needed, count, seed, stored, on_empty == "nan", log_selection)
     for position, result in enumerate(reweight_each(prepare, tasks, count, executor, progress)):
         collector.add(position, result)
     if record is not None:
-        record.check(
-            catalog.names, new, collector.stats, collector.figure("original_ess"), collector.figure("redundancy")
-        )
+        record.check(catalog.names, new, collector.stats, collector.figure)
     for name in set(population.parameters) & hyper.keys() if POSITION in population.varies_by and not new else ():
         drawn, ess = collector.draws[name].swapaxes(0, 1), collector.figure("marginal_ess")
         check_against_joint_fit(population.by_event(name, hyper[name]), drawn, ess, np.array(catalog.names), name)
@@ -194,7 +200,7 @@ def reweight(
 
 
 def _check_posterior(population: Population, posterior: xr.Dataset, hyper: Table, catalog: Catalog) -> None:
-    for name in population.plain.hyper | placeholders(population.derived, "hyper"):
+    for name in population.plain.hyper | placeholders((population.derived, population.pinned), "hyper"):
         if np.isnan(hyper[name]).any():
             draw = np.argwhere(np.isnan(hyper[name]))[0, 0]
             raise InputError(f"The posterior's {name!r} is NaN, first at draw {draw}. Drop those draws, or refit.")
@@ -205,6 +211,15 @@ def _check_posterior(population: Population, posterior: xr.Dataset, hyper: Table
                 f"The fit's {dim!r} dimension has the catalog's events in another order, and a joint model's plate "
                 f"goes by position. Pass catalog.select(idata.posterior[{dim!r}].values)."
             )
+
+
+def _smoothing(smooth: Smooth, population: Population, record: Record | None, names: list[str]) -> list[Smooth]:
+    """What is to be done with each event."""
+    if population.pinned or smooth != "auto":
+        return [bool(smooth)] * len(names)
+    if isinstance(population, Script):
+        return [False] * len(names)
+    return [record.smoothed.get(name, "auto") if record else "auto" for name in names]
 
 
 def _stored_columns(population: Population, catalog: Catalog, columns: Sequence[str] | None) -> list[str]:

@@ -1,0 +1,69 @@
+"""Which events a fit smooths, going by the draws that it has so far, and what that leaves uncertain."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+
+from ..catalog.tables import Table, components
+from ..errors import InputError
+from ..kernel.workers import cores
+from ..population.smoother import Smoothed, Trial, smoothed_event
+from ..results.diagnostics import MIN_DRAW_ESS, MIN_ESS
+from .likelihood import Evaluation, Likelihood
+
+_NOISY, _SOUND_ESS, _MOST_EVENTS = 0.3, 200, 1000
+_MOST_NOT_NORMAL = 0.2
+
+
+class Review:
+    """A look at a fit's draws."""
+
+    def __init__(self, likelihood: Likelihood, hyper: Table, terms: Evaluation) -> None:
+        self._likelihood, self._events = likelihood, list(likelihood.catalog.events.values())
+        self._hyper = {name: x.reshape(-1, *x.shape[2:]) for name, x in hyper.items()}
+        self._variance = terms.log_evidence_variance.reshape(-1, len(self._events))
+        self._smoother = likelihood.smoother(self._hyper, len(self._variance))
+        self.trials = self._each(lambda i: self._smoother.forced(likelihood.smoothed[i]), list(likelihood.smoothed))
+        """Of the events that the fit smoothed."""
+
+    def improvements(self) -> dict[int, Smoothed]:
+        """Events that fall short and prove better smoothed, and those that need their fresh rows moved.
+
+        Noise lowers a log likelihood, and so keeps a sampler out of where the samples run out. It shows in the draws
+        that come nearest.
+        """
+        low = np.quantile(self._variance, 0.95, axis=0)
+        is_short = (self._variance.mean(0) > 1 / MIN_ESS) | (np.quantile(self._variance, 0.9, 0) > 1 / MIN_DRAW_ESS)
+        is_smoothed = np.isin(np.arange(len(low)), list(self.trials))
+        if np.quantile(self._variance[:, ~is_smoothed].sum(1), 0.95) > _NOISY:
+            is_short |= low > 1 / (_SOUND_ESS * 2)
+        worst = [i for i in np.argsort(-low) if is_short[i] and not is_smoothed[i]][:_MOST_EVENTS]
+        added = self._each(self._if_better, worst)
+        is_unfocused = any(self._likelihood.smoothed[i].focus is None for i in self.trials)
+        if added or (is_unfocused and np.quantile(self._variance[:, is_smoothed].sum(1), 0.95) > _NOISY):
+            return {position: trial.smoothed for position, trial in (self.trials | added).items()}
+        return {}
+
+    def errors(self) -> pd.Series:
+        """How far the fitted densities leave each hyperparameter's mean uncertain, in standard deviations."""
+        values = np.hstack([x.reshape(len(x), -1) for x in self._hyper.values()], dtype=float)
+        shifts = np.array([trial.shifts(values[trial.hyper_draws]) for trial in self.trials.values()])
+        # Events are often alike, so tails that a few of them reveal may be hidden in all. Else they are not assumed.
+        not_normal = np.mean([not trial.smoothed.likelihood.best.is_normal for trial in self.trials.values()])
+        shifts = shifts if not_normal > _MOST_NOT_NORMAL or len(shifts) < 10 else shifts[:, ::2]
+        labels = [label for name, x in self._hyper.items() for label in components(name, x.shape[1:])]
+        return pd.Series(np.sqrt(shifts.var(1).sum(0) + shifts.mean(1).sum(0) ** 2), labels)
+
+    def _if_better(self, position: int) -> Trial | None:
+        with suppress(InputError):
+            trial = self._smoother.trial(smoothed_event(self._likelihood.population, self._events[position], position))
+            ess = 1 / (np.quantile(self._variance[:, position], 0.95) + 1 / self._events[position].size)
+            return trial if trial and trial.beats(ess) else None
+        return None
+
+    def _each(self, attempt: Callable[[int], Trial | None], positions: list[int]) -> dict[int, Trial]:
+        with ThreadPoolExecutor(cores()) as threads:
+            return {i: trial for i, trial in zip(positions, threads.map(attempt, positions), strict=True) if trial}
