@@ -189,7 +189,8 @@ def _derive(covariates: dict[str, Any], by_draw: dict[str, Any], *, outputs: tup
     def at_draw(draw: dict[str, Any]) -> Any:
         if joint:
             return evaluate(outputs, **draw)
-        at_event = jax.vmap(lambda sample, event: evaluate(outputs, sample=sample, event=event, hyper=draw["hyper"]))
-        return at_event(draw["sample"], covariates)
+        at_event = partial(evaluate, outputs, hyper=draw["hyper"])
+        size = max(map(len, (*draw["sample"].values(), *covariates.values())), default=1)
+        return jax.vmap(at_event, axis_size=size)(sample=draw["sample"], event=covariates)
 
     return jax.lax.map(at_draw, by_draw)

@@ -57,7 +57,7 @@ def read_model(
     check_table = getattr(getattr(function, "func", function), "check_table", Population.check_table)
     simulate, model = model.simulate, _with_atoms_split(model)
     read = partial(_read, model, posterior, parameters is not None, check_table, simulate)
-    labels = label_sites(model.sites, layout, posterior or {}, model.joint)
+    labels = label_sites(model.sites, model.layout, posterior or {}, model.joint)
     missing = {name: axes for name, axes in labels.items() if not is_stored(model.sites[name], posterior or {})}
     if missing != labels:
         # Labels that may be tied together, as in a Markov chain, are taken from the posterior like hyperparameters.

@@ -30,7 +30,9 @@ class PlainModel:
     """Those of them that are not columns, as solved for. The model itself confirms them, and gives the Jacobian."""
 
     def __call__(self, sample: Arrays, event: Arrays, hyper: Arrays) -> Array:
-        if not (self.model.joint and self.carriers):
+        if not self.carriers:
+            return total([])
+        if not self.model.joint:
             return total(self._terms(sample, event, hyper))
         # A joint model is run as if every event had this sample.
         columns = {name: jnp.broadcast_to(x, (self.model.layout.size, *x.shape)) for name, x in sample.items()}

@@ -60,7 +60,7 @@ def with_shared_as_columns(
     if clashes := [name for name in shared if nodes[name] in above or "hyper" not in nodes[name].kinds]:
         raise InputError(
             f"Site {listing(clashes)} is named like a column but is outside the events' plate, and describes the "
-            "population. If the column is something else of that name, say which sites are the event's with parameters=."
+            "population. If the column is something else of that name, pass parameters=."
         )
     columns = {nodes[name]: placeholder("sample", name, nodes[name].shape, float) for name in shared}
     return terms | replace({name: terms[name] for name in own}, columns)
