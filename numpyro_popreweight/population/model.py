@@ -138,7 +138,8 @@ def _tracing() -> Iterator[None]:
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise InputError(
             "The population cannot be traced by JAX. Use jax.numpy in place of NumPy and SciPy, and jnp.where in "
-            f"place of `if` or boolean indexing. JAX said: {str(error).splitlines()[0]}"
+            "place of `if` or boolean indexing, and turn off any cache that compares values, as with bilby's "
+            f"Model(cache=False). JAX said: {str(error).splitlines()[0]}"
         ) from error
 
 

@@ -3,7 +3,7 @@
 The way from the sites back to the latent is a series of steps, each elementwise or affine in one event's numbers.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from .alignment import Alignment
 from .axes import Axes, as_vectors, in_place, possible_axes
 
 # For each operation and each operand in turn: the operand, given the result and the other operand.
-_INVERSES: dict[str, tuple[Callable[..., Any], ...]] = {
+_INVERSES: dict[str, tuple[Any, ...]] = {
     "add": (lambda y, b: y - b, lambda y, a: y - a),
     "sub": (lambda y, b: y + b, lambda y, a: a - y),
     "mul": (lambda y, b: y / b, lambda y, a: y / a),
@@ -27,6 +27,8 @@ _INVERSES: dict[str, tuple[Callable[..., Any], ...]] = {
     "exp": (jnp.log,),
     "log": (jnp.exp,),
     "logistic": (logit,),
+    "pow": (None, lambda y, a: jnp.log(y) / jnp.log(a)),
+    **dict.fromkeys(("max", "min"), (lambda y, _: y,) * 2),
 }
 _FALSE_SLOPES = ("floor", "ceil", "round", "sign", "rem", "stop_gradient", "custom_")
 _UNKNOWN = "the unknown of an affine map"
@@ -83,6 +85,8 @@ def _undo_elementwise(known: _Known, latent: Node) -> tuple[_Known, Node] | None
     sides = [side for side, operand in enumerate(node.operands) if latent.name in operand.inputs]
     if node.op not in _INVERSES or len(sides) != 1 or node.operands[sides[0]].shape != node.shape:
         return None
+    if not _INVERSES[node.op][sides[0]] or (node.op in ("max", "min") and not _only_rounds_a_sigmoid(node)):
+        return None
 
     def undo(result: Array, others: list[Array]) -> tuple[Array, Array]:
         value, slope = jax.jvp(lambda y: _INVERSES[node.op][sides[0]](y, *others), (result,), (jnp.ones_like(result),))
@@ -90,6 +94,16 @@ def _undo_elementwise(known: _Known, latent: Node) -> tuple[_Known, Node] | None
 
     value, log_slope = apply(undo, known.value, [x for side, x in enumerate(node.operands) if side != sides[0]])
     return _Known(node.operands[sides[0]], known.axes, value), log_slope
+
+
+def _only_rounds_a_sigmoid(node: Node) -> bool:
+    """NumPyro keeps a sigmoid just clear of 0 and 1."""
+    while node.op in ("max", "min"):
+        limit, node = sorted(node.operands, key=lambda x: bool(x.kinds))
+        with jax.ensure_compile_time_eval():
+            if limit.kinds or np.any(abs(np.asarray(evaluate(limit)) - 0.5) < 0.5 - 1e-6):
+                return False
+    return node.op == "logistic"
 
 
 def _undo_affine(model: Alignment, known: list[_Known], latent: Node) -> tuple[_Known, Node] | None:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro import distributions as dist
 
 from ..catalog.catalog import Catalog
 from ..catalog.events import Samples, SampleTable
@@ -24,7 +26,8 @@ from ..kernel.interface import LogDensity
 from ..kernel.plain import Plain
 from ..scripts.host import Host
 from ..scripts.lifting import Lifted, NotSeparable, lift
-from ..scripts.likelihood import Parts, Reader
+from ..scripts.likelihood import Parts, parts_of
+from ..scripts.logs import Reader
 from ..scripts.loops import opened
 from ..scripts.matching import arrays_behind, match
 from ..scripts.sums import Sums
@@ -72,10 +75,12 @@ def read_script(
 ) -> Script:
     """Find the weights in a script, going by its values at a few hyper draws."""
     sites = script_sites(call)
-    total = opened(_log_likelihood(call, sites, probes[0]))
+    factors, total = opened(_log_likelihoods(call, sites, probes[0]))
     reader = Reader(Sums(max(event.size for event in catalog.events.values())), [Host(hyper) for hyper in probes])
     with _refusing():
-        if (parts := reader.parts(total)) is None:
+        if parts := parts_of(reader, factors):
+            total = factors
+        elif (parts := parts_of(reader, total)) is None:
             raise InputError(_what_it_has(sites, total, probes[0]))
         script = _from_logs(reader, total, parts, catalog, parameters)
     return replace(script, sites=frozenset(sites))
@@ -121,8 +126,8 @@ def _refusing() -> Iterator[None]:
         raise InputError(f"The script cannot be reweighted. {error}, {_INSTEAD}") from error
 
 
-def _log_likelihood(call: Callable[[], Any], sites: dict[str, Site], hyper: Table) -> Node:
-    """The sum of the factors and the observed sites."""
+def _log_likelihoods(call: Callable[[], Any], sites: dict[str, Site], hyper: Table) -> tuple[Node, Node]:
+    """The sum of the factors and of any count of events; and that with the other observed sites."""
     inputs = {
         name: placeholder("hyper", name, site.shape, site.dtype)
         for name, site in sites.items()
@@ -136,10 +141,11 @@ def _log_likelihood(call: Callable[[], Any], sites: dict[str, Site], hyper: Tabl
             )
     trees = dict(site.tree for site in sites.values() if site.tree)
 
-    def run(values: Arrays) -> Array:
+    def run(values: Arrays) -> tuple[Array, Array]:
         observed = [x for x in run_model(given(call, values, trees), {}, {}).values() if x.get("is_observed")]
         terms = [jnp.sum(x["fn"].log_prob(x["value"]) * (1 if x["scale"] is None else x["scale"])) for x in observed]
-        return reduce(jnp.add, terms, jnp.zeros(()))
+        factors = compress(terms, (isinstance(x["fn"], dist.Unit) or jnp.size(x["value"]) == 1 for x in observed))
+        return reduce(jnp.add, factors, jnp.zeros(())), reduce(jnp.add, terms, jnp.zeros(()))
 
     return trace(run, inputs)
 

@@ -1,10 +1,13 @@
 """A log likelihood as a sum of terms, each with its coefficient."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from ..compiler.graph import Node, ancestry
+from ..compiler.graph import Node, ancestry, apply
 from .host import Host
 from .views import data_of, is_move, origins
 
@@ -69,3 +72,24 @@ def _fitted(share: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if not shape:
         return np.asarray(np.sum(share))
     return np.broadcast_to(share.sum(tuple(axis for axis, n in enumerate(shape) if n == 1), keepdims=True), shape)
+
+
+def combined(terms: dict[Node, Any], shape: tuple[int, ...] = ()) -> Node:
+    """The sum of terms with their coefficients: as one number, or element by element in this shape."""
+
+    def add(values: list[Array]) -> Array:
+        total = jnp.zeros(shape)
+        for x, c in zip(values, terms.values(), strict=True):
+            scaled = x if np.all(abs(c) == 1) else x * np.asarray(abs(c), x.dtype)
+            scaled = scaled.reshape(shape) if scaled.size == total.size else scaled.sum()
+            total = total - scaled if np.all(c < 0) else total + scaled  # What is subtracted is no event's sum.
+        return total
+
+    return apply(add, list(terms))
+
+
+def is_one_number(node: Node) -> bool:
+    """Whether it is, however it is broadcast."""
+    while node.size > 1 and is_move(node) and len(data_of(node)) == 1:
+        node = node.operands[0]
+    return node.size == 1

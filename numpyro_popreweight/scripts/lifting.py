@@ -17,7 +17,7 @@ from ..compiler.calls import known_function
 from ..compiler.elements import ELEMENTWISE, LONGEST_UNROLLED
 from ..compiler.graph import Node, ancestry, apply, constant, placeholder, replace
 from .additive import guarded
-from .likelihood import above
+from .logs import above
 from .sums import Sums
 from .views import Places, Run, View, merged, operand, traced_back, values_of
 

@@ -42,6 +42,8 @@ def arrays_behind(view: View, sums: Sums, most_runs: int) -> list[np.ndarray]:
             found.append(_single(values_of(view, sums.constants)))
         elif any(is_move(run.node) for run in view) and (earlier := step_back(view, sums.constants, most_runs)) != view:
             pending += [earlier, *(_aligned(view, 1) if all(run.node.op == "gather" for run in view) else ())]
+        elif components := _components(view, sums):
+            pending += components
         elif len({(run.node.op, len(run.node.operands)) for run in view}) == 1 and not first.op.startswith(
             ("sort", "cum")
         ):
@@ -60,7 +62,8 @@ def match(catalog: Catalog, strands: list[list[np.ndarray]], lengths: np.ndarray
         raise InputError(
             f"It sums over {len(lengths):,} events of {sizes[0]} samples, but its {len(arrays)} arrays of them do not "
             f"hold the catalog's {len(catalog):,} events of {sizes[1]} samples in any of the columns "
-            f"{listing(catalog.forms)}{rows.nearest_miss}. Build the catalog from the arrays that the model is given"
+            f"{listing(catalog.forms)}{rows.nearest_miss}. Build the catalog from the arrays that the model is "
+            "given. If the script has only a function of them, such as a design matrix, keep its order too"
         )
     events, terms = found
     related = [rows.related([x[terms] for x in strand]) for strand in strands]
@@ -166,6 +169,17 @@ def _follows(values: np.ndarray, order: np.ndarray, owner: np.ndarray) -> bool:
         centred = values.astype(float) - (np.bincount(owner, values) / np.bincount(owner))[owner]
         spreads = np.bincount(owner, abs(centred))
         return bool((gaps <= 0.2 * spreads)[np.bincount(owner) > 20].all() and gaps.sum() < 0.2 * spreads.sum())
+
+
+def _components(view: View, sums: Sums) -> list[View]:
+    """For a short sum, as over an event's parameters, the view of each term."""
+    found = [sums.get(node) for node, _ in view if node.op == "reduce_sum"]
+    if len(found) < len(view) or not all(x and x.lengths[0] <= _WIDEST_ROW for x in found):
+        return []
+    return [
+        tuple(Run(sums[x].terms, Places(sums[x].member(at.flat, np.full(len(at.flat), rank)))) for x, at in view)
+        for rank in range(min(sums[x].lengths[0] for x, _ in view))
+    ]
 
 
 def _aligned(view: View, side: int) -> Iterator[View]:

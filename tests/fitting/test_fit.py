@@ -248,7 +248,7 @@ def test_short_chains_are_reported(catalog, capsys):
             "no starting point.*'C'",
         ),
         (pr.Density(lambda e, h: e["theta"]), {}, "hyperprior="),
-        (lambda: (unit_width(), numpyro.sample("k", dist.Bernoulli(0.5))), {}, "'k'.*mixture"),
+        (lambda: (unit_width(), numpyro.sample("k", dist.Poisson(0.5))), {}, "'k'.*finitely many"),
         (
             lambda: numpyro.sample(
                 "x", dist.Normal(numpyro.sample("m", dist.Normal()), numpyro.sample("theta", dist.HalfNormal()))

@@ -12,7 +12,7 @@ import pytest
 from helpers import assert_mean, assert_weights, group, stats
 from numpyro import deterministic, handlers, plate, sample
 from numpyro.contrib.module import flax_module, nnx_module
-from numpyro.distributions.transforms import LowerCholeskyAffine
+from numpyro.distributions.transforms import AffineTransform, LowerCholeskyAffine, SigmoidTransform
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 from numpyro.infer.reparam import TransformReparam
 from scipy import special
@@ -103,6 +103,17 @@ def transformed(mu, tau, f, x):
         parts(sample("v", dist.TransformedDistribution(base, LowerCholeskyAffine(mu * jnp.ones(2), tau * ROOT))))
 
 
+def squashed(mu, tau, f, x):
+    steps = [AffineTransform(mu, tau), SigmoidTransform(), AffineTransform(0, 4)]
+    with handlers.reparam(config={"a": TransformReparam()}):
+        sample("a", dist.TransformedDistribution(dist.Normal(), steps))
+    deterministic("b", 10 ** (mu + tau * sample("z", dist.Normal())))
+
+
+def log10_normal(b):
+    return st.norm(MU, TAU).logpdf(np.log10(b)) - np.log(b * np.log(10))
+
+
 def swapped(mu, tau, f, x):
     v = sample("v", dist.MultivariateNormal(mu * jnp.ones(2), scale_tril=tau * ROOT))
     deterministic("a", jnp.exp(v[..., 1]))
@@ -134,6 +145,10 @@ FORMS = {
     "log-normal": (
         lambda mu, tau, f, x: parts(jnp.exp(mu + white() @ (tau * ROOT).T)),
         lambda a, b, x: normal_pair(np.log(a), np.log(b), MU, TAU) - np.log(a * b),
+    ),
+    "sigmoid": (
+        squashed,
+        lambda a, b, x: st.norm(MU, TAU).logpdf(np.log(a / (4 - a))) - np.log(a * (4 - a) / 4) + log10_normal(b),
     ),
     "mixed pairs": (mixed_pairs, expect_mixed_pairs),
 }

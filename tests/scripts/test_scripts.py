@@ -208,6 +208,65 @@ def test_its_own_injections_give_the_pointwise_likelihood(form):
         assert_exact(result, events(), log_selection=0)
 
 
+def log_zs(h, scale=1):
+    return jnp.log((scale * h.p(X) / PRIOR).mean(1)).sum()
+
+
+def detected(h, threshold=0):
+    return jax.scipy.stats.norm.cdf((h.mu - threshold) / h.tau)
+
+
+def with_side_data(h):
+    numpyro.sample("side", dist.Normal(h.mu, h.tau), obs=np.arange(N))
+    return log_zs(h)
+
+
+CLOSED, RUNS = norm.logcdf(MU / TAU).ravel(), np.array([0, 0, 1, 1, 1])
+REMAINDERS = {
+    "Poisson": (lambda h: log_zs(h) + N * jnp.log(h.rate) - h.rate * detected(h), CLOSED),
+    "Poisson, rate inside": (lambda h: log_zs(h, h.rate) - h.rate * detected(h), CLOSED),
+    "Poisson, log rate": (lambda h: log_zs(h) + N * h.f - jnp.exp(h.f) * detected(h), CLOSED),
+    "Poisson, all detected": (lambda h: log_zs(h) + N * jnp.log(h.rate) - h.rate, 0),
+    "two rates": (lambda h: log_zs(h, h.rate + h.f) - h.rate * detected(h) - h.f * detected(h), CLOSED),
+    "a prior of N terms": (lambda h: log_zs(h) + dist.Normal(0, h.rate).log_prob(h.f * np.arange(N)).sum(), 0),
+    "a prior of N - 1": (lambda h: log_zs(h) + dist.Normal(0, h.rate).log_prob(h.f * np.arange(N - 1)).sum(), 0),
+    "a linear penalty": (lambda h: log_zs(h) - 3 * h.tau - h.f * h.rate, 0),
+    "side data": (with_side_data, 0),
+}
+
+
+@pytest.mark.parametrize(("form", "log_selection"), REMAINDERS.values(), ids=REMAINDERS)
+def test_the_selection_is_told_from_the_prior(form, log_selection):
+    assert_exact(reweight(form), events(), log_selection=log_selection)
+
+
+def test_two_runs_have_each_events_own_selection_or_none():
+    def by_run(h):
+        return jnp.log(h.p(FOUND.reshape(2, -1)).sum(1))
+
+    result, log_xi = reweight(lambda h: log_zs(h) - by_run(h)[RUNS].sum()), norm.pdf(FOUND, MU, TAU).reshape(-1, 2, 150)
+    for (name, table), run in zip(events().items(), RUNS, strict=True):
+        assert_exact(result, {name: table}, log_selection=np.log(log_xi[:, run].sum(1)))
+    for halves in (lambda h: h.p(FOUND).sum(), lambda h: h.p(FOUND[:99]).sum()), (detected, lambda h: detected(h, 1)):
+        for counts in (2, 3), (2.5, 2.5):
+            result = reweight(lambda h: log_zs(h) - sum(n * jnp.log(f(h)) for n, f in zip(counts, halves)))  # noqa: B023, B905
+            assert "log_likelihood" not in result
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_parameters_stacked_in_one_array(axis):
+    stacked = np.stack([X, X[::-1]], axis)
+
+    def form(h):
+        if axis == 2:
+            return logsumexp(dist.MultivariateNormal(h.mu, h.tau**2 * np.eye(2)).log_prob(stacked), 1).sum()
+        return logsumexp(h.lp(stacked).sum(axis), 1).sum()
+
+    result = reweight(form, {f"e{i}": {"x": X[i], "y": X[-1 - i]} for i in range(N)})
+    weights = one_normal(X[0]) * one_normal(X[-1])
+    assert_allclose(pr.weights(result)["e0"], (weights / weights.sum(1, keepdims=True)).mean(0), atol=1e-12)
+
+
 def test_the_catalog_may_be_in_any_order_and_precision():
     order = RNG.permutation(S)
     tables = {name: {"x": table["x"][order]} for name, table in reversed(events().items())}
