@@ -1,6 +1,8 @@
 """Calibration, convergence and the diagnostics' error rates, on the toys: python benchmarks/validation.py"""
 
 import argparse
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+import smoothing
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -88,6 +91,12 @@ class NarrowDefault(pr.toy.NormalNormal):
         return dist.Normal(1, 0.7)
 
 
+class NarrowSpread(pr.toy.NormalNormal):
+    """A spread near zero, which a few hundred samples cannot resolve."""
+
+    bounds = {"mu": (-1, 1), "tau": (0.005, 0.1)}
+
+
 def flag_rates(toys, sizes, seeds):
     """How often sound and wrong events are flagged. An event is sound if its posterior has enough samples to be
     right to 0.1 sd, which is judged from 50,000 other samples; wrong, if its mean is in fact off by 0.5 sd.
@@ -131,7 +140,7 @@ def draw_calibration(path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", default=["calibration", "convergence", "flags"])
+    parser.add_argument("sections", nargs="*", default=["calibration", "convergence", "flags", "spread", "smooth", "joint"])
     sections = parser.parse_args().sections
     warnings.simplefilter("ignore", pr.ReweightingWarning)
     jax.config.update("jax_enable_x64", True)
@@ -150,3 +159,18 @@ if __name__ == "__main__":
     if "flags" in sections:
         sound, wrong = flag_rates([*TOYS, NarrowDefault], (8, 16, 32, 64, 128, 256, 1024, 4096), range(10))
         print(f"Flagged: {sound.sum()} of {len(sound)} sound events, {wrong.sum()} of {len(wrong)} wrong ones.")
+    for shape in smoothing.NOISES if "spread" in sections else ():
+        table = pd.DataFrame(smoothing.spread_error(shape, seed) for seed in range(48))
+        off, warned = table["error"].abs(), table["warning"] != ""
+        counts = (off < 0.4).sum(), warned.sum(), (off > 0.5).sum(), (off[~warned] > 0.5).sum()
+        print(f"{shape}, of 48: within 0.4 sd, warned, beyond 0.5 sd, and that unwarned:", *counts, flush=True)
+    if "smooth" in sections:
+        tables = {f"normal, {size}-D": smoothing.normal_events(size, x) for size, x in ((6, 0.17), (10, 0.4))}
+        for name, table in (tables | {"drug": smoothing.pharmacokinetics(), "GWTC-3": smoothing.gwtc3()}).items():
+            plain, default = np.sqrt((table[["weights", "default"]] ** 2).mean())
+            print(f"{name}: median ESS {table['ess'].median():.1f}, errors {plain:.3f} and {default:.3f};", end=" ")
+            print(f"{table['smoothed'].sum()} smoothed, {(table['default'] > table['weights']).sum()} worse", flush=True)
+        found, gaps = calibrate(NarrowSpread, worlds=300, num_samples=256, num_draws=100)
+        print("NarrowSpread", {analysis: f"{p_value(ranks, gaps):.2g}" for analysis, ranks in found.items()})
+    if "joint" in sections:
+        subprocess.run([sys.executable, Path(__file__).parents[1] / "examples/two_stage.py", "--compare"], check=True)

@@ -31,7 +31,8 @@ from .script import Script
 Smooth = bool | Literal["auto"]
 _ROWS_BY_NUMBERS = (128, 1024, 2048, 4096)
 _MOST_ROUNDS, _DRAWS_TO_FOCUS, _DRAWS_TO_JUDGE = 16, 128, 1024
-_WORTHWHILE = 0.8  # The most that the error may be, beside that of the weights.
+# The most that the error may be beside that of the weights. With several numbers, refits miss part of a poor fit.
+_WORTHWHILE_FOR_ONE, _WORTHWHILE = 0.8, 0.5
 
 
 class FreshTable(NamedTuple):
@@ -110,7 +111,8 @@ class Trial:
         """Whether it is better than weights with this ESS."""
         if self.tail_probability < FAR_FROM_THE_FIT or self.rests_on_a_guess:
             return False
-        return bool(np.sqrt(np.mean(self.errors**2) + 1 / self.ess) < _WORTHWHILE / np.sqrt(ess))
+        error = np.sqrt(np.mean(self.errors**2) + 1 / self.ess)
+        return bool(error * np.sqrt(ess) < (_WORTHWHILE_FOR_ONE if len(self.errors) == 1 else _WORTHWHILE))
 
 
 class Smoother:

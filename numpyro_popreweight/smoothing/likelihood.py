@@ -74,7 +74,7 @@ class SmoothLikelihood:
         for number in range(_REFITS):
             half = self._even[(self._rng.permutation(stretches[-1] + 1) % 2 == 0)[stretches]]
             families: list[Family] = ["heavy" if number % 2 else "linear" if x else "free" for x in is_linear]
-            refits.append(self._fit(half, size + (number % 2) * (size > 1), families))
+            refits.append(self._fit(half, size + (number % 2) * (size > 1 or len(families) > 1), families))
         return refits
 
     def as_columns(self, x: np.ndarray) -> dict[str, np.ndarray]:

@@ -39,17 +39,21 @@ class Mixture(NamedTuple):
         return Mixture(self.shares, self.means[:, kept], self.covariances[:, kept][:, :, kept])
 
     def spread_out(self, count: int, rng: np.random.Generator) -> tuple["Mixture", np.ndarray]:
-        """Evenly spread points, a whole number for each component; and the mixture with those as its shares."""
+        """Evenly spread points, and the mixture that they follow, whose shares may be rounded to whole points."""
+        if (size := self.means.shape[1]) == 1:
+            return self, self._quantiles((np.arange(count) + 0.5) / count)[:, None]
         counts = np.diff(np.round(np.cumsum([0, *self.shares]) * count)).astype(int)
-        size = self.means.shape[1]
-        if size > 1:
-            sequence = qmc.Sobol(size, rng=rng).random_base2(int(count - 1).bit_length())
-        points = []
-        for number, mean, root in zip(counts, self.means, np.linalg.cholesky(self.covariances), strict=True):
-            evenly = sequence[:number] if size > 1 else np.arange(number)[:, None] / max(number, 1)
-            points.append(mean + special.ndtri((evenly + rng.random(size)) % 1) @ root.T)
+        sequence = qmc.Sobol(size, rng=rng).random_base2(int(count - 1).bit_length())
+        parts = zip(counts, self.means, np.linalg.cholesky(self.covariances), strict=True)
+        points = [mean + special.ndtri((sequence[:n] + rng.random(size)) % 1) @ root.T for n, mean, root in parts]
         used = counts > 0
         return Mixture(counts[used] / count, self.means[used], self.covariances[used]), np.concatenate(points)
+
+    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
+        """In one dimension. Their spacing changes smoothly, so a sum over them is nearly an exact integral."""
+        means, sds = self.means[:, 0], np.sqrt(self.covariances[:, 0, 0])
+        grid = np.unique(means + sds * np.linspace(-6, 6, 2000)[:, None])
+        return np.interp(levels, special.ndtr((grid[:, None] - means) / sds) @ self.shares, grid)
 
 
 def normal(mean: np.ndarray, covariance: np.ndarray) -> Mixture:
