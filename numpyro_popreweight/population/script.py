@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro import distributions as dist
 
 from ..catalog.catalog import Catalog
 from ..catalog.events import Samples, SampleTable
@@ -144,7 +143,7 @@ def _log_likelihoods(call: Callable[[], Any], sites: dict[str, Site], hyper: Tab
     def run(values: Arrays) -> tuple[Array, Array]:
         observed = [x for x in run_model(given(call, values, trees), {}, {}).values() if x.get("is_observed")]
         terms = [jnp.sum(x["fn"].log_prob(x["value"]) * (1 if x["scale"] is None else x["scale"])) for x in observed]
-        factors = compress(terms, (isinstance(x["fn"], dist.Unit) or jnp.size(x["value"]) == 1 for x in observed))
+        factors = compress(terms, (jnp.size(x["value"]) <= 1 for x in observed))  # A factor's value is empty.
         return reduce(jnp.add, factors, jnp.zeros(())), reduce(jnp.add, terms, jnp.zeros(()))
 
     return trace(run, inputs)

@@ -216,6 +216,12 @@ def detected(h, threshold=0):
     return jax.scipy.stats.norm.cdf((h.mu - threshold) / h.tau)
 
 
+def in_a_plate(h):
+    with numpyro.plate("event", N):
+        numpyro.factor("selection", -jnp.log(h.xi))
+    return log_zs(h)
+
+
 def with_side_data(h):
     numpyro.sample("side", dist.Normal(h.mu, h.tau), obs=np.arange(N))
     return log_zs(h)
@@ -231,6 +237,7 @@ REMAINDERS = {
     "a prior of N terms": (lambda h: log_zs(h) + dist.Normal(0, h.rate).log_prob(h.f * np.arange(N)).sum(), 0),
     "a prior of N - 1": (lambda h: log_zs(h) + dist.Normal(0, h.rate).log_prob(h.f * np.arange(N - 1)).sum(), 0),
     "a linear penalty": (lambda h: log_zs(h) - 3 * h.tau - h.f * h.rate, 0),
+    "in a plate": (in_a_plate, LOG_XI),
     "side data": (with_side_data, 0),
 }
 
