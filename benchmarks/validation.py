@@ -11,7 +11,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
-import smoothing
+import shortfalls
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -140,7 +140,9 @@ def draw_calibration(path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", default=["calibration", "convergence", "flags", "spread", "smooth", "joint"])
+    parser.add_argument(
+        "sections", nargs="*", default=["calibration", "convergence", "flags", "spread", "smooth", "joint"]
+    )
     sections = parser.parse_args().sections
     warnings.simplefilter("ignore", pr.ReweightingWarning)
     jax.config.update("jax_enable_x64", True)
@@ -159,17 +161,19 @@ if __name__ == "__main__":
     if "flags" in sections:
         sound, wrong = flag_rates([*TOYS, NarrowDefault], (8, 16, 32, 64, 128, 256, 1024, 4096), range(10))
         print(f"Flagged: {sound.sum()} of {len(sound)} sound events, {wrong.sum()} of {len(wrong)} wrong ones.")
-    for shape in smoothing.NOISES if "spread" in sections else ():
-        table = pd.DataFrame(smoothing.spread_error(shape, seed) for seed in range(48))
+    for shape in shortfalls.NOISES if "spread" in sections else ():
+        table = pd.DataFrame(shortfalls.spread_error(shape, seed) for seed in range(48))
         off, warned = table["error"].abs(), table["warning"] != ""
         counts = (off < 0.4).sum(), warned.sum(), (off > 0.5).sum(), (off[~warned] > 0.5).sum()
         print(f"{shape}, of 48: within 0.4 sd, warned, beyond 0.5 sd, and that unwarned:", *counts, flush=True)
     if "smooth" in sections:
-        tables = {f"normal, {size}-D": smoothing.normal_events(size, x) for size, x in ((6, 0.17), (10, 0.4))}
-        for name, table in (tables | {"drug": smoothing.pharmacokinetics(), "GWTC-3": smoothing.gwtc3()}).items():
+        tables = {f"normal, {size}-D": shortfalls.normal_events(size, x) for size, x in ((6, 0.17), (10, 0.4))}
+        for name, table in (tables | {"drug": shortfalls.pharmacokinetics(), "GWTC-3": shortfalls.gwtc3()}).items():
             plain, default = np.sqrt((table[["weights", "default"]] ** 2).mean())
             print(f"{name}: median ESS {table['ess'].median():.1f}, errors {plain:.3f} and {default:.3f};", end=" ")
-            print(f"{table['smoothed'].sum()} smoothed, {(table['default'] > table['weights']).sum()} worse", flush=True)
+            print(
+                f"{table['smoothed'].sum()} smoothed, {(table['default'] > table['weights']).sum()} worse", flush=True
+            )
         found, gaps = calibrate(NarrowSpread, worlds=300, num_samples=256, num_draws=100)
         print("NarrowSpread", {analysis: f"{p_value(ranks, gaps):.2g}" for analysis, ranks in found.items()})
     if "joint" in sections:

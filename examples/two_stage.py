@@ -52,13 +52,17 @@ def draws_of(model, count):
     return {name: np.asarray(x) for name, x in mcmc.get_samples().items()}
 
 
-catalog = pr.Catalog.from_arrays({"beta": draws_of(separately, 4000)["beta"].swapaxes(0, 1)}, prior={"beta": default_prior})
+catalog = pr.Catalog.from_arrays(
+    {"beta": draws_of(separately, 4000)["beta"].swapaxes(0, 1)}, prior={"beta": default_prior}
+)
 idata = pr.reweight(pr.fit(together, catalog, num_samples=options.draws), together, catalog)
 print(f"{pr.diagnose(idata)['smoothed'].sum()} of {len(catalog)} subjects are smoothed")
 print(pr.summary(idata, catalog)[["original_mean", "original_sd", "mean", "sd", "mcse_mean"]].head(5).round(3))
 
 if options.compare:
-    ours = {name: x.values for name, x in idata["posterior"].items()} | {"beta": idata["posterior_reweighted"]["beta"].values}
+    ours = {name: x.values for name, x in idata["posterior"].items()} | {
+        "beta": idata["posterior_reweighted"]["beta"].values
+    }
     joint = draws_of(together, 10_000)
     for name, x in ours.items():
         gaps = abs(x.mean((0, 1)) - joint[name].mean(0)) / joint[name].std(0).clip(1e-3)

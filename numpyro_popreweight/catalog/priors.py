@@ -204,7 +204,8 @@ def _factor(name: str, factor: Any, columns: Table) -> Any:
     if isinstance(factor, Distribution):
         if jax.numpy.broadcast_shapes(factor.shape(), values.shape[1:]) != values.shape[1:]:
             raise InputError(f"it has shape {factor.shape()}, but a sample has shape {values.shape[1:]}.")
-        terms = log_density(factor, jax.numpy.asarray(values, float))
+        # A copy, since JAX remembers a NumPy array at the precision of the fit that first used it.
+        terms = log_density(copy.deepcopy(factor), jax.numpy.asarray(values, float))
     else:
         terms = getattr(factor, "logpdf", factor)(values)
     return terms.reshape(len(values), -1).sum(1)

@@ -175,8 +175,8 @@ def forest(
             )
     smoothed = set(smoothed_events(idata))
     if marked := [row for row, i in enumerate(order) if names[i] in smoothed]:
-        hollow = {"color": AFTER, "mfc": "white", "ms": 1.5 + 1.6 * weight, "mew": weight / 2, "label": "smoothed"}
-        ax.plot(after[order[marked], 1], np.array(marked) - 0.17, "o", **hollow)
+        places = after[order[marked], 1], np.array(marked) - 0.17
+        ax.plot(*places, "o", color=AFTER, mfc="white", ms=1.5 + 1.6 * weight, mew=weight / 2, label="smoothed")
     if named:
         ax.set_yticks(rows, [names[i] for i in order], size="small" if len(names) < 30 else "x-small", **AS_WRITTEN)
     else:

@@ -1,6 +1,7 @@
 """`fit`: the hyperposterior, from the events' separate posteriors."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -25,9 +26,9 @@ from ..results.diagnostics import FAR_FROM_THE_FIT
 from ..results.fit_record import FIT, SMOOTHED
 from . import nuts
 from .likelihood import Cuts, Evaluation, Likelihood, weighed_tables
-from .smoothing import Review
+from .smoothing import Review, sample_and_smooth
 
-_MOST_FITS, _MOST_SMOOTHING_ERROR = 3, 0.2
+_MOST_SMOOTHING_ERROR = 0.2
 
 
 def fit(
@@ -99,31 +100,27 @@ def fit(
         )
         check_trained(likelihood.hyperprior)
         key = jax.random.key(stream(seed, "fit").integers(2**63))
-        for fits_left in reversed(range(_MOST_FITS)):
-            try:
-                hyper, terms, stats = nuts.sample(
-                    likelihood, key, num_warmup, num_samples, num_chains, progress, dict(nuts_options or {})
-                )
-            except nuts.NoStartingPoint as failure:
-                raise _no_start(likelihood, jax.tree.map(np.asarray, failure.args[0])) from None
-            review = Review(likelihood, hyper, terms)
-            if not (smooth and fits_left and (improvements := review.improvements())):
-                break
-            likelihood.use(improvements)
+        run = partial(
+            nuts.sample, likelihood, key, num_warmup, num_samples, num_chains, progress, dict(nuts_options or {})
+        )
+        try:
+            hyper, stats, review = sample_and_smooth(run, likelihood, bool(smooth))
+        except nuts.NoStartingPoint as failure:
+            raise _no_start(likelihood, jax.tree.map(np.asarray, failure.args[0])) from None
+        terms = review.terms
         near_cut = float(np.mean(np.asarray(cuts.closeness(terms)) > 0.5))
 
+    log_evidence, variance = review.evidences()
     by_event: dict[str, Any] = {"dims": (*SAMPLE_DIMS, "event"), "event": catalog.names}
-    remembered = dataset_of({name: getattr(terms, name) for name in Evaluation._fields[:2]}, **by_event)
+    remembered = dataset_of({"log_evidence": log_evidence, "log_evidence_variance": variance}, **by_event)
     remembered["log_selection"] = SAMPLE_DIMS, terms.log_selection
     remembered[SMOOTHED] = "event", np.isin(np.arange(len(catalog)), list(review.trials)).astype(np.int8)
-    of_densities = [review.trials[i].log_evidence_variance if i in review.trials else 0 for i in range(len(catalog))]
-    remembered["log_evidence_variance"] = remembered["log_evidence_variance"] + np.array(of_densities)
     remembered.attrs = {"version": version("numpyro-popreweight"), "seed": " ".join(map(str, seed))}
     remembered.attrs |= {"cuts": repr(cuts), "fraction_near_cut": near_cut}
     groups = {
         "posterior": dataset_of(hyper),
         "sample_stats": dataset_of(stats | {name: getattr(terms, name) for name in Evaluation._fields[3:]}),
-        "log_likelihood": dataset_of({"events": terms.log_evidence - terms.log_selection[..., None]}, **by_event),
+        "log_likelihood": dataset_of({"events": log_evidence - terms.log_selection[..., None]}, **by_event),
         FIT: remembered,
     }
     concerns = [*_sampling_concerns(groups), *_error_concerns(terms, catalog, cuts, near_cut)]

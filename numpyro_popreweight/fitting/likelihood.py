@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array
+from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.infer import init_to_sample
 
@@ -28,6 +29,7 @@ from ..population.model import Model, ModelFunction
 from ..population.selection import Selection, SelectionArgument
 from ..population.smoother import Smooth, Smoothed, Smoother, check_smooth, smoothed_event
 from ..results.fit_record import log_evidence_variance
+from . import joint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,21 +119,26 @@ class Likelihood:
                 worth.append((kish(samples.own_weights), samples.redundancy(population.parameters), 1))
             self._original_ess, self._redundancy, self._convergence = np.transpose(worth[: self._size])
             everywhere = enumerate(catalog.events.values()) if population.pinned or smooth is True else ()
-            self.use({position: smoothed_event(population, event, position) for position, event in everywhere})
+            self.use(
+                {position: smoothed_event(population, event, position) for position, event in everywhere},
+                smooth is True,
+            )
 
-    def use(self, smoothed: dict[int, Smoothed]) -> None:
-        """From now on, weigh fresh rows for the events at these positions."""
+    def use(self, smoothed: dict[int, Smoothed], may_be_joint: bool) -> None:
+        """From now on, take the smooth likelihoods of the events at these positions."""
         self.smoothed |= smoothed
         smoother, self._density = self.smoother(self.prior_draws, DRAWS), self.population.density
-        for position, event in smoothed.items():
+        is_joint = may_be_joint and joint.suits(self.population, list(self.smoothed.values()))
+        self.joint = joint.Joint(self.population, self.smoothed) if is_joint else None
+        for position, event in self.smoothed.items():
             rows, table, sweeper = smoother.prepared(event)
             self._density = sweeper.density
             self._parts[position] = in_blocks(*table, position, self._density.dtype)
+            self._original_ess[position], self._redundancy[position], self._sampled[position] = np.inf, 1, not is_joint
             # An even grid on a line has an error that falls much faster than that of random rows.
-            is_line = sum(np.ptp(rows.images, 0) > 0) <= 1
-            self._original_ess[position], self._redundancy[position] = np.inf, 1
-            self._convergence[position] = 3 if is_line else 1
-        self.blocks = paged(self._parts, self._density)
+            self._convergence[position] = 4 if sum(np.ptp(rows.images, 0) > 0) <= 1 else 1
+        parts = [x for position, x in enumerate(self._parts) if not (is_joint and position in self.smoothed)]
+        self.blocks = paged(parts or [jax.tree.map(lambda x: x[:1], self._parts[0])], self._density)
         self._evidence = jax.jit(partial(evidence, density=self._density, num_events=len(self._parts)))
 
     def smoother(self, hyper: Table, count: int) -> Smoother:
@@ -157,6 +164,10 @@ class Likelihood:
         """The NumPyro model."""
         hyper = self.hyperprior()
         terms = self.terms(blocks, hyper)
+        if self.joint:
+            latents = numpyro.sample(joint.LATENTS, dist.Normal().expand(self.joint.shape).mask(False))
+            log_weights = self.joint.log_weights(latents, hyper)
+            terms = terms._replace(log_evidence=terms.log_evidence.at[self.joint.positions].set(log_weights))
         for name, value in terms._asdict().items():
             if value is not None and name != "log_evidence_variance":
                 numpyro.deterministic(name, value)

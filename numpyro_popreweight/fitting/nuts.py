@@ -21,9 +21,11 @@ from numpyro.infer.util import constrain_fn, potential_energy
 from ..errors import InputError
 from ..kernel.executables import compile_now
 from ..kernel.workers import cores, progress_bar
-from .likelihood import Likelihood
+from .joint import LATENTS
+from .likelihood import Evaluation, Likelihood
 
 _CANDIDATES, _ROUNDS = 8, 40
+_LOOKS = (24, 50, 100, 200)
 _MOST_FOR_DENSE_MASS = 6  # For more, the short early windows of warm-up give a nearly singular matrix.
 
 
@@ -39,12 +41,17 @@ def sample(
     num_chains: int,
     progress: bool | None,
     options: dict[str, Any],
+    look: Callable[[Any, Evaluation], None],
 ) -> Any:
-    """The hyperparameters, the likelihood's terms and the sampler's statistics, as arrays by chain and draw."""
+    """The hyperparameters, the likelihood's terms and the sampler's statistics, as arrays by chain and draw.
+
+    ``look`` is shown the first two for ever longer stretches of one chain's warm-up. It may end the run by raising.
+    """
     blocks, double = likelihood.blocks, jax.config.jax_enable_x64
     init_kernel, sample_kernel = hmc(potential_fn_gen=lambda b: partial(potential_energy, likelihood.model, (b,), {}))
 
     def start(blocks: Any, key: jax.Array, point: Any) -> Any:
+        point = point | ({LATENTS: jnp.zeros(likelihood.joint.shape)} if likelihood.joint else {})
         settings = _settings(likelihood, sum(x.size for x in point.values())) | options
         return init_kernel(point, num_warmup, model_args=(blocks,), rng_key=key, **settings)
 
@@ -88,8 +95,12 @@ def sample(
         return state, draws
 
     def run_chain(state: Any) -> Any:
+        ends = [end for end in _LOOKS if end <= num_warmup and state is states[0]]
         with jax.enable_x64(double):
-            _, draws = advance(advance(state, num_warmup, keep=False)[0], num_samples, keep=True)
+            for steps in np.diff([0, *ends]):
+                state, draws = advance(state, steps, keep=True)
+                look(*jax.tree.map(lambda *x: np.stack(x)[None], *draws[steps // 3 :])[:2])
+            _, draws = advance(advance(state, num_warmup - max(ends, default=0), keep=False)[0], num_samples, keep=True)
         return jax.tree.map(lambda *x: np.stack(x), *draws)
 
     total = num_chains * (num_warmup + num_samples)
@@ -102,7 +113,11 @@ def sample(
 
 
 def _settings(likelihood: Likelihood, size: int) -> dict[str, Any]:
-    settings = {"dense_mass": size <= _MOST_FOR_DENSE_MASS, "trajectory_length": None}
+    settings: dict[str, Any] = {"dense_mass": size <= _MOST_FOR_DENSE_MASS, "trajectory_length": None}
+    if likelihood.smoothed and size <= _MOST_FOR_DENSE_MASS:
+        settings["target_accept_prob"] = (
+            0.95  # A spread may now reach zero, and a long step in its logarithm overshoots.
+        )
     # A fitted bound makes the likelihood jump as it passes each sample. No step size removes that error, so aiming
     # for the usual acceptance would shrink the steps without end.
     return settings | ({"target_accept_prob": 0.6, "max_tree_depth": 8} if likelihood.population.has_edges else {})

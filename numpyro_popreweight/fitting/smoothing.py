@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,14 +14,53 @@ from ..population.smoother import Smoothed, Trial, smoothed_event
 from ..results.diagnostics import MIN_DRAW_ESS, MIN_ESS
 from .likelihood import Evaluation, Likelihood
 
-_NOISY, _SOUND_ESS, _MOST_EVENTS = 0.3, 200, 1000
+_NOISY, _SOUND_ESS, _MOST_EVENTS = 0.3, 400, 1000
 _MOST_NOT_NORMAL = 0.2
+_MOST_FITS, _HOPELESS, _MOST_JOINT_DIVERGENCES = 4, 1, 0.05
+Fits = dict[int, Smoothed]
+
+
+class _Restart(Exception):
+    """The argument is the events to smooth."""
+
+
+def sample_and_smooth(
+    run: Callable[..., Any], likelihood: Likelihood, may_smooth: bool
+) -> tuple[Table, Table, "Review"]:
+    """Run a sampler, and again while smoothing mends its likelihood. The middle result is the sampler's statistics."""
+    fitted: Fits = {}
+    may_be_joint, has_looked = True, not may_smooth
+
+    def look(hyper: Table, terms: Evaluation) -> None:
+        """A noisy likelihood is slow to sample, so do not wait for the end."""
+        nonlocal has_looked
+        if not has_looked and np.median(terms.log_evidence_variance.sum(-1)) > _HOPELESS:
+            has_looked = True
+            if improvements := Review(likelihood, hyper, terms, fitted).improvements():
+                raise _Restart(improvements)
+
+    for fits_left in reversed(range(_MOST_FITS)):
+        has_looked = not (may_smooth and fits_left > 1)
+        try:
+            hyper, terms, stats = run(look)
+        except _Restart as restart:
+            likelihood.use(restart.args[0], may_be_joint)
+            continue
+        review = Review(likelihood, hyper, terms, fitted)
+        improvements = review.improvements() if may_smooth and fits_left else {}
+        if likelihood.joint and fits_left and stats["diverging"].mean() > _MOST_JOINT_DIVERGENCES:
+            may_be_joint, improvements = False, improvements or {i: x.smoothed for i, x in review.trials.items()}
+        if not improvements:
+            break
+        likelihood.use(improvements, may_be_joint)
+    return hyper, stats, review
 
 
 class Review:
-    """A look at a fit's draws."""
+    """A look at a fit's draws. ``fitted`` keeps the events' densities from one look to the next."""
 
-    def __init__(self, likelihood: Likelihood, hyper: Table, terms: Evaluation) -> None:
+    def __init__(self, likelihood: Likelihood, hyper: Table, terms: Evaluation, fitted: Fits) -> None:
+        self.terms, self._fitted = terms, fitted
         self._likelihood, self._events = likelihood, list(likelihood.catalog.events.values())
         self._hyper = {name: x.reshape(-1, *x.shape[2:]) for name, x in hyper.items()}
         self._variance = terms.log_evidence_variance.reshape(-1, len(self._events))
@@ -39,13 +78,25 @@ class Review:
         is_short = (self._variance.mean(0) > 1 / MIN_ESS) | (np.quantile(self._variance, 0.9, 0) > 1 / MIN_DRAW_ESS)
         is_smoothed = np.isin(np.arange(len(low)), list(self.trials))
         if np.quantile(self._variance[:, ~is_smoothed].sum(1), 0.95) > _NOISY:
-            is_short |= low > 1 / (_SOUND_ESS * 2)
+            is_short |= low > 1 / _SOUND_ESS
         worst = [i for i in np.argsort(-low) if is_short[i] and not is_smoothed[i]][:_MOST_EVENTS]
         added = self._each(self._if_better, worst)
         is_unfocused = any(self._likelihood.smoothed[i].focus is None for i in self.trials)
         if added or (is_unfocused and np.quantile(self._variance[:, is_smoothed].sum(1), 0.95) > _NOISY):
             return {position: trial.smoothed for position, trial in (self.trials | added).items()}
         return {}
+
+    def evidences(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each event's log Z at each draw, and its variance with that of any fitted density."""
+        log_evidence, variance = self.terms.log_evidence.copy(), self.terms.log_evidence_variance.copy()
+        for position, trial in self.trials.items():
+            if self._likelihood.joint:
+                _, table, sweeper = self._smoother.prepared(trial.smoothed)
+                weighed, shape = sweeper.weigh(*table), log_evidence.shape[:2]
+                log_evidence[..., position] = weighed.log_evidence.reshape(shape)
+                variance[..., position] = 1 / weighed.ess.reshape(shape)
+            variance[..., position] += trial.log_evidence_variance
+        return log_evidence, variance
 
     def errors(self) -> pd.Series:
         """How far the fitted densities leave each hyperparameter's mean uncertain, in standard deviations."""
@@ -58,11 +109,16 @@ class Review:
         return pd.Series(np.sqrt(shifts.var(1).sum(0) + shifts.mean(1).sum(0) ** 2), labels)
 
     def _if_better(self, position: int) -> Trial | None:
-        with suppress(InputError):
-            trial = self._smoother.trial(smoothed_event(self._likelihood.population, self._events[position], position))
-            ess = 1 / (np.quantile(self._variance[:, position], 0.95) + 1 / self._events[position].size)
-            return trial if trial and trial.beats(ess) else None
-        return None
+        event = self._events[position]
+        try:
+            smoothed = self._fitted.get(position) or smoothed_event(self._likelihood.population, event, position)
+        except InputError:
+            return None
+        self._fitted[position] = smoothed
+        ess = 1 / (np.quantile(self._variance[:, position], 0.95) + 1 / event.size)
+        # The next fit may well go further, and a normal density has little to lose.
+        ess = min(ess, MIN_ESS) if smoothed.likelihood.best.is_normal else ess
+        return trial if (trial := self._smoother.trial(smoothed)) and trial.beats(ess) else None
 
     def _each(self, attempt: Callable[[int], Trial | None], positions: list[int]) -> dict[int, Trial]:
         with ThreadPoolExecutor(cores()) as threads:

@@ -8,7 +8,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from ..catalog.tables import Table
@@ -18,15 +17,10 @@ from ..kernel.plain import Plain
 from ..smoothing.likelihood import Fitted, SmoothLikelihood
 from .core import Population
 
-_NO_SHARE = -1e4
-
 
 def as_covariates(fitted: Fitted, components: int) -> Table:
     """A fit's arrays, padded to this many components."""
-    log_peaks, whiteners, offsets = fitted.mixture.terms()
-    padded = np.arange(components).clip(max=len(log_peaks) - 1)
-    log_peaks = log_peaks[padded] + _NO_SHARE * (np.arange(components) >= len(log_peaks))
-    arrays = *fitted.warps[:2], fitted.log_factors, fitted.warps.bounds, log_peaks, whiteners[padded], offsets[padded]
+    arrays = *fitted.warps[:2], fitted.log_factors, fitted.warps.bounds, *fitted.mixture.terms(components)
     return {f"array {i} of the smooth likelihood": x for i, x in enumerate(arrays)}
 
 

@@ -29,7 +29,7 @@ from .pinned import as_covariates, with_likelihood
 from .script import Script
 
 Smooth = bool | Literal["auto"]
-_ROWS_BY_NUMBERS = (128, 1024, 2048, 4096)
+_ROWS_BY_NUMBERS = (128, 512, 2048, 4096)
 _MOST_ROUNDS, _DRAWS_TO_FOCUS, _DRAWS_TO_JUDGE = 16, 128, 1024
 # The most that the error may be beside that of the weights. With several numbers, refits miss part of a poor fit.
 _WORTHWHILE_FOR_ONE, _WORTHWHILE = 0.8, 0.5
@@ -135,7 +135,7 @@ class Smoother:
         population, likelihood = self._population, smoothed.likelihood
         free = np.array([name in population.atoms or name not in population.pinned for name in likelihood.columns])
         atoms = {likelihood.columns.index(name): count for name, count in population.atoms.items()}
-        count = _ROWS_BY_NUMBERS[min(free.sum(), 3)] * (self._detail if free.sum() > 2 else 1) * (1 + bool(atoms))
+        count = _ROWS_BY_NUMBERS[min(int(free.sum()), 3)] * (self._detail if free.sum() > 2 else 1) * (1 + bool(atoms))
         rng = stream((), "fresh rows", smoothed.event.name)
         rows = fresh_rows(likelihood.best, smoothed.focus, free, atoms, count, rng)
         columns = likelihood.as_columns(rows.values)
@@ -255,7 +255,9 @@ def check_smooth(smooth: object, population: Population) -> None:
 def _unsaid_bounds(population: Population, name: str, samples: Samples, stated: list[float]) -> list[float]:
     """A `Density` need not be zero beyond a usual bound, which shows only in that no sample crosses it."""
     seen = np.append(samples.matrix([name])[:, samples.own_weights > 0], population.ranges.get(name, ()))
-    uncrossed = [bound for bound in NATURAL_BOUNDS if not seen.min() < bound < seen.max() and bound not in stated]
+    uncrossed = [
+        bound for bound in NATURAL_BOUNDS.tolist() if not seen.min() < bound < seen.max() and bound not in stated
+    ]
     return [] if population.knows_bounds else uncrossed
 
 

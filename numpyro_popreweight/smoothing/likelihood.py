@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations_with_replacement, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,7 +60,9 @@ class SmoothLikelihood:
         self.columns = [name for name, form in self.forms.items() for _ in range(int(np.prod(form.shape)))]
         """The column of each number."""
         _check(self.rows, self.columns, self._worth)
-        self._bounds = [_around(x, np.array(bounds[name])) for name, x in zip(self.columns, self.rows.T, strict=True)]
+        self._bounds = [
+            _around(x, np.array(bounds[name], float)) for name, x in zip(self.columns, self.rows.T, strict=True)
+        ]
         self._prior = DefaultPrior(self.rows, np.log(weights) - samples.log_base[self.live], self._bounds)
         self._rng = stream((), "smoothing", event.name)
         self._even = self.rows[np.sort(systematic(self._rng, weights))] if np.ptp(weights) else self.rows
@@ -77,7 +79,7 @@ class SmoothLikelihood:
             refits.append(self._fit(half, size + (number % 2) * (size > 1 or len(families) > 1), families))
         return refits
 
-    def as_columns(self, x: np.ndarray) -> dict[str, np.ndarray]:
+    def as_columns(self, x: Any) -> dict[str, Any]:
         """Points, which are by row and number, as a table."""
         return {n: x[:, np.array(self.columns) == n].reshape(len(x), *form.shape) for n, form in self.forms.items()}
 
@@ -97,7 +99,9 @@ class SmoothLikelihood:
         each = map(fit_warp, x.T, self._bounds, repeat(self._worth * len(x) / len(self._even)), families)
         warps = Warp(*map(np.array, zip(*each, strict=True)))
         points = looked_up(x, warps.knots, warps.images)
-        mixture = fit_mixture(points, size, self._rng.integers(2**31)) if size else best_mixture(points, self._worth)
+        mixture = (
+            fit_mixture(points, size, int(self._rng.integers(2**31))) if size else best_mixture(points, self._worth)
+        )
         log_prior = [self._prior.log_factor(i, knots) for i, knots in enumerate(warps.knots)]
         return Fitted(warps, mixture, warps.log_slopes - log_prior)
 

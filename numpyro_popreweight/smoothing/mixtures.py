@@ -19,11 +19,19 @@ class Mixture(NamedTuple):
     means: np.ndarray
     covariances: np.ndarray
 
-    def terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def terms(self, padded_to: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The log of each peak, and the affine map that makes each component a standard normal."""
         whiteners = np.linalg.inv(np.linalg.cholesky(self.covariances))
-        scales = np.diagonal(whiteners, axis1=1, axis2=2) / np.sqrt(2 * np.pi)
-        return np.log(self.shares) + np.log(scales).sum(1), whiteners, (whiteners @ self.means[..., None])[..., 0]
+        log_peaks = np.log(self.shares) + np.log(np.diagonal(whiteners, 0, 1, 2) / np.sqrt(2 * np.pi)).sum(1)
+        each = np.arange(max(padded_to, len(log_peaks))) % len(log_peaks)
+        log_peaks = (log_peaks - np.log(np.bincount(each)))[each]  # Copies share out a component's weight.
+        return log_peaks, whiteners[each], (whiteners @ self.means[..., None])[each, :, 0]
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and covariance of the whole."""
+        mean = self.shares @ self.means
+        between = (self.shares * (self.means - mean).T) @ (self.means - mean)
+        return mean, np.tensordot(self.shares, self.covariances, 1) + between
 
     def squared_distances(self, points: np.ndarray) -> np.ndarray:
         """From each component to each row, in that one's standard deviations."""

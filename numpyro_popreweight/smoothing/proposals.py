@@ -60,5 +60,5 @@ def refocused(mixture: Mixture, focus: Focus | None, rows: FreshRows, weights: n
     weights = weights / weights.sum()
     mean, worth, inertia = weights @ rows.images, 1 / (weights @ weights), len(rows.images.T) + 2
     seen = (weights * (rows.images - mean).T) @ (rows.images - mean)
-    last = mixture.covariances.mean(0) if focus is None else focus.covariance
+    last = mixture.moments()[1] if focus is None else focus.covariance
     return Focus(mean, (worth * seen + inertia * last / 4) / (worth + inertia))

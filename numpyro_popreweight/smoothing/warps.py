@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy import special, stats
@@ -78,7 +78,7 @@ def _candidates(x: np.ndarray, bounds: tuple[float, float], worth: float, family
             yield _Candidate(score, lows[low] + highs[high], function, (low, high))
 
 
-def _score(images: np.ndarray, log_slopes: np.ndarray) -> np.ndarray:
+def _score(images: np.ndarray, log_slopes: np.ndarray) -> Any:
     return log_slopes.mean(-1) - np.log(2 * np.pi * np.e * images.var(-1)) / 2
 
 

@@ -95,7 +95,9 @@ def pharmacokinetics(spread=0.06, count=20):
     mean = weights @ points
     catalog = pr.Catalog.from_arrays({"v": chains}, prior={"v": dist.Normal(typical)})
     hyper, names = {"mu": np.tile(typical, (4000, 1))}, [f"v[{i}]" for i in range(4)]
-    return errors_of(hyper, with_spread(np.full(4, spread)), catalog, names, mean, np.sqrt(weights @ points**2 - mean**2))
+    return errors_of(
+        hyper, with_spread(np.full(4, spread)), catalog, names, mean, np.sqrt(weights @ points**2 - mean**2)
+    )
 
 
 def gwtc3(samples=300):
