@@ -85,14 +85,12 @@ class SmoothLikelihood:
 
     def check_measured(self, names: Collection[str]) -> None:
         """Refuse a column that was itself computed from the others, and so cannot lie on another curve."""
-        images = self.best.warped(self.rows)
-        for number in [number for number, name in enumerate(self.columns) if name in names]:
-            others = [np.ones(len(images)), *np.delete(images, number, 1).T]
-            cubic = np.array([a * b * c for a, b, c in combinations_with_replacement(others, 3)]).T
-            if len(cubic) > 3 * len(cubic.T) and np.linalg.lstsq(cubic, images[:, number])[1].sum() < 1e-4 * len(cubic):
+        forms = self.best.warped(self.rows), (self.rows - self.rows.mean(0)) / self.rows.std(0)
+        for number, name in enumerate(self.columns):
+            if name in names and any(_is_a_cubic(x[:, number], np.delete(x, number, 1)) for x in forms):
                 raise InputError(
-                    f"its column {self.columns[number]!r} is a function of the others, but not the model's. If it is "
-                    "something else, rename one of the two"
+                    f"its column {name!r} is a function of the others, but not the model's. If it is something else, "
+                    "rename one of the two"
                 )
 
     def _fit(self, x: np.ndarray, size: int | None, families: list[Family]) -> Fitted:
@@ -111,6 +109,11 @@ def looked_up(x: np.ndarray, knots: np.ndarray, values: np.ndarray) -> np.ndarra
     return np.transpose([np.interp(*each) for each in zip(x.T, knots, values, strict=True)])
 
 
+def _is_a_cubic(y: np.ndarray, x: np.ndarray) -> bool:
+    terms = np.transpose([a * b * c for a, b, c in combinations_with_replacement([np.ones(len(x)), *x.T], 3)])
+    return len(terms) > 3 * len(terms.T) and (terms @ np.linalg.lstsq(terms, y)[0] - y).std() < 0.01
+
+
 def _around(x: np.ndarray, bounds: np.ndarray) -> tuple[float, float]:
     return bounds[bounds <= x.min()].max(initial=-np.inf), bounds[bounds >= x.max()].min(initial=np.inf)
 
@@ -122,7 +125,8 @@ def _check(rows: np.ndarray, columns: list[str], worth: float) -> None:
         raise InputError(f"its rows are worth {worth:.0f} independent ones, and {needed} are needed")
     for name, x in zip(columns, rows.T, strict=True):
         values, counts = np.unique(x, return_counts=True)
-        if len(values) < _FEWEST_VALUES or not (values % 1).any() or counts.max() > len(x) / 4:
+        is_whole = not (values % 1).any() and abs(values).max() < 2**31
+        if len(values) < _FEWEST_VALUES or is_whole or counts.max() > len(x) / 4:
             raise InputError(f"its column {name!r} is discrete, or has many equal values")
     ranks = rows.argsort(0).argsort(0)
     if any(np.linalg.eigvalsh(np.atleast_2d(np.corrcoef(x.T)))[0] < 1e-8 for x in (rows, ranks)):
