@@ -22,7 +22,7 @@ options = parser.parse_args()
 
 rng, default_prior = np.random.default_rng(0), dist.Normal(jnp.zeros(5), 2).to_event(1)
 age = rng.normal(size=options.subjects)
-design = np.c_[np.ones(30), rng.normal(0, 0.7, (30, 4))]
+design = np.c_[np.ones(15), rng.normal(0, 0.7, (15, 4))]
 truth = rng.multivariate_normal([1, 0.3, -0.3, 0, 0.2], 0.02 * (np.eye(5) + 0.5), len(age)) + 0.1 * age[:, None]
 counts = rng.poisson(np.exp(truth @ design.T))
 

@@ -26,6 +26,8 @@ EXAMPLES = {
     "drug_trial": ("", r"Beta\(9.2, 13.8\).*Beta\(24.2, 18.8\)"),
     "mtcars": ("{data} --draws 20000", r"wt +-4\.3[3-7].*-4.398.*variance +(6\.9|7\.0).*6.554.*Chrysler Imperial"),
     "pumps": ("{data} --draws 300", r"pump 10 +rate +2\.1\d+ +0\.4\d+ +(1\.9|2\.0)"),
+    "pulsars": ("{data} --draws 300", r"R = 11\.(5[3-9]|6\d) ± 0\.(4[6-9]|5[0-8])"),
+    "two_stage": ("--subjects 6 --draws 20", "6 of 6 subjects are smoothed"),
     "gwtc3_reweight": ("{data} --draws 16 --compare", r"'GW190521': .*variation from gwpopulation: \d\.\de-0[4-9]"),
     "gwtc3_fit": ("{data} --draws 2", "Fitted 59 events.*sigma_spin"),
 }

@@ -17,7 +17,6 @@ from ..population.core import Population
 from ..population.smoother import Smoothed
 
 LATENTS = "the smoothed events' parameters"
-_FEWEST_NUMBERS = 2
 
 
 class _Arrays(NamedTuple):
@@ -35,10 +34,10 @@ class _Arrays(NamedTuple):
     focus: np.ndarray
 
 
-def suits(population: Population, events: list[Smoothed]) -> bool:
+def suits(population: Population, fewest_numbers: int = 2) -> bool:
     """A sampler cannot cross a fitted bound or jump to a point."""
-    is_smooth = not (population.has_edges or population.pinned)
-    return bool(events) and is_smooth and len(events[0].likelihood.columns) >= _FEWEST_NUMBERS
+    numbers = sum(x.size for x in population.plain.columns.values())
+    return numbers >= fewest_numbers and not (population.has_edges or population.pinned)
 
 
 class Joint:

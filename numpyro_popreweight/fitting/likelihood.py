@@ -117,7 +117,7 @@ class Likelihood:
                     in_blocks(samples.columns, samples.log_base, covariates, owner, population.plain.dtype)
                 )
                 worth.append((kish(samples.own_weights), samples.redundancy(population.parameters), 1))
-            self._original_ess, self._redundancy, self._convergence = np.transpose(worth[: self._size])
+            self._worth = np.array(worth[: self._size])
             everywhere = enumerate(catalog.events.values()) if population.pinned or smooth is True else ()
             self.use(
                 {position: smoothed_event(population, event, position) for position, event in everywhere},
@@ -126,17 +126,18 @@ class Likelihood:
 
     def use(self, smoothed: dict[int, Smoothed], may_be_joint: bool) -> None:
         """From now on, take the smooth likelihoods of the events at these positions."""
-        self.smoothed |= smoothed
+        self.smoothed, self._parts = self.smoothed | smoothed, self._parts.copy()  # A copy of this may share them.
+        self._worth, self._sampled = self._worth.copy(), self._sampled.copy()
         smoother, self._density = self.smoother(self.prior_draws, DRAWS), self.population.density
-        is_joint = may_be_joint and joint.suits(self.population, list(self.smoothed.values()))
+        is_joint = may_be_joint and bool(self.smoothed) and joint.suits(self.population)
         self.joint = joint.Joint(self.population, self.smoothed) if is_joint else None
         for position, event in self.smoothed.items():
             rows, table, sweeper = smoother.prepared(event)
             self._density = sweeper.density
             self._parts[position] = in_blocks(*table, position, self._density.dtype)
-            self._original_ess[position], self._redundancy[position], self._sampled[position] = np.inf, 1, not is_joint
             # An even grid on a line has an error that falls much faster than that of random rows.
-            self._convergence[position] = 4 if sum(np.ptp(rows.images, 0) > 0) <= 1 else 1
+            self._worth[position] = np.inf, 1, 4 if sum(np.ptp(rows.images, 0) > 0) <= 1 else 1
+            self._sampled[position] = not is_joint
         parts = [x for position, x in enumerate(self._parts) if not (is_joint and position in self.smoothed)]
         self.blocks = paged(parts or [jax.tree.map(lambda x: x[:1], self._parts[0])], self._density)
         self._evidence = jax.jit(partial(evidence, density=self._density, num_events=len(self._parts)))
@@ -150,9 +151,10 @@ class Likelihood:
         """Evaluate it. ``blocks`` is an argument so that compiled code need not embed the samples."""
         size = self._size
         log_evidence, ess = self._evidence(blocks, {name: hyper[name] for name in self._density.hyper})
-        worth = ess[:size] ** self._convergence if self.smoothed else ess[:size]
-        variance = log_evidence_variance(worth, self._original_ess) * self._redundancy * self._sampled
-        least = jnp.where(self._sampled, worth / self._redundancy, jnp.inf).min()
+        original_ess, redundancy, convergence = self._worth.T
+        worth = ess[:size] ** convergence if self.smoothed else ess[:size]
+        variance = log_evidence_variance(worth, original_ess) * redundancy * self._sampled
+        least = jnp.where(self._sampled, worth / redundancy, jnp.inf).min()
         log_selection, selection_variance = self.selection.in_fit(hyper, log_evidence[size:], ess[size:])
         total, injection_ess = variance.sum(), None
         if selection_variance is not None:

@@ -25,7 +25,7 @@ from .joint import LATENTS
 from .likelihood import Evaluation, Likelihood
 
 _CANDIDATES, _ROUNDS = 8, 40
-_LOOKS = (24, 50, 100, 200)
+_LOOKS = (24, 50, 100, 200, 400)
 _MOST_FOR_DENSE_MASS = 6  # For more, the short early windows of warm-up give a nearly singular matrix.
 
 

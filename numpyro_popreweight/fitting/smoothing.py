@@ -1,9 +1,13 @@
 """Which events a fit smooths, going by the draws that it has so far, and what that leaves uncertain."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -12,11 +16,13 @@ from ..errors import InputError
 from ..kernel.workers import cores
 from ..population.smoother import Smoothed, Trial, smoothed_event
 from ..results.diagnostics import MIN_DRAW_ESS, MIN_ESS
+from . import joint
 from .likelihood import Evaluation, Likelihood
+from .nuts import NoStartingPoint
 
 _NOISY, _SOUND_ESS, _MOST_EVENTS = 0.3, 400, 1000
 _MOST_NOT_NORMAL = 0.2
-_MOST_FITS, _HOPELESS, _MOST_JOINT_DIVERGENCES = 4, 1, 0.05
+_MOST_FITS, _MOST_JOINT_DIVERGENCES, _NUMBERS_FOR_A_PILOT = 4, 0.05, 4
 Fits = dict[int, Smoothed]
 
 
@@ -34,15 +40,18 @@ def sample_and_smooth(
     def look(hyper: Table, terms: Evaluation) -> None:
         """A noisy likelihood is slow to sample, so do not wait for the end."""
         nonlocal has_looked
-        if not has_looked and np.median(terms.log_evidence_variance.sum(-1)) > _HOPELESS:
+        if not has_looked and _is_noisy(terms.log_evidence_variance):
             has_looked = True
             if improvements := Review(likelihood, hyper, terms, fitted).improvements():
                 raise _Restart(improvements)
 
+    if may_smooth and not likelihood.smoothed and joint.suits(likelihood.population, _NUMBERS_FOR_A_PILOT):
+        with suppress(InputError, NoStartingPoint):
+            likelihood.use(_after_a_pilot(run, likelihood, fitted).improvements(), may_be_joint)
     for fits_left in reversed(range(_MOST_FITS)):
         has_looked = not (may_smooth and fits_left > 1)
         try:
-            hyper, terms, stats = run(look)
+            hyper, terms, stats = run(likelihood, look=look)
         except _Restart as restart:
             likelihood.use(restart.args[0], may_be_joint)
             continue
@@ -56,6 +65,19 @@ def sample_and_smooth(
     return hyper, stats, review
 
 
+def _after_a_pilot(run: Callable[..., Any], likelihood: Likelihood, fitted: Fits) -> "Review":
+    """With many numbers to an event, a short fit with all smoothed is the quickest way to see where the weights fail."""
+    if len(likelihood.catalog) > _MOST_EVENTS:
+        raise InputError("There are too many events to smooth them all.")
+    events, pilot = list(likelihood.catalog.events.values()), copy.copy(likelihood)
+    fitted |= _each(lambda i: smoothed_event(likelihood.population, events[i], i), range(len(events)))
+    pilot.use(fitted, may_be_joint=True)
+    hyper = run(pilot, num_warmup=150, num_samples=100, num_chains=2, look=lambda *_: None)[0]
+    flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in hyper.items()}
+    at_draws = jax.jit(lambda blocks, draws: jax.lax.map(partial(likelihood.terms, blocks), draws))
+    return Review(likelihood, hyper, jax.tree.map(np.asarray, at_draws(likelihood.blocks, flat)), fitted)
+
+
 class Review:
     """A look at a fit's draws. ``fitted`` keeps the events' densities from one look to the next."""
 
@@ -65,7 +87,7 @@ class Review:
         self._hyper = {name: x.reshape(-1, *x.shape[2:]) for name, x in hyper.items()}
         self._variance = terms.log_evidence_variance.reshape(-1, len(self._events))
         self._smoother = likelihood.smoother(self._hyper, len(self._variance))
-        self.trials = self._each(lambda i: self._smoother.forced(likelihood.smoothed[i]), list(likelihood.smoothed))
+        self.trials = _each(lambda i: self._smoother.forced(likelihood.smoothed[i]), list(likelihood.smoothed))
         """Of the events that the fit smoothed."""
 
     def improvements(self) -> dict[int, Smoothed]:
@@ -77,12 +99,12 @@ class Review:
         low = np.quantile(self._variance, 0.95, axis=0)
         is_short = (self._variance.mean(0) > 1 / MIN_ESS) | (np.quantile(self._variance, 0.9, 0) > 1 / MIN_DRAW_ESS)
         is_smoothed = np.isin(np.arange(len(low)), list(self.trials))
-        if np.quantile(self._variance[:, ~is_smoothed].sum(1), 0.95) > _NOISY:
+        if _is_noisy(self._variance[:, ~is_smoothed]):
             is_short |= low > 1 / _SOUND_ESS
         worst = [i for i in np.argsort(-low) if is_short[i] and not is_smoothed[i]][:_MOST_EVENTS]
-        added = self._each(self._if_better, worst)
+        added = _each(self._if_better, worst)
         is_unfocused = any(self._likelihood.smoothed[i].focus is None for i in self.trials)
-        if added or (is_unfocused and np.quantile(self._variance[:, is_smoothed].sum(1), 0.95) > _NOISY):
+        if added or (is_unfocused and _is_noisy(self._variance[:, is_smoothed])):
             return {position: trial.smoothed for position, trial in (self.trials | added).items()}
         return {}
 
@@ -120,6 +142,11 @@ class Review:
         ess = min(ess, MIN_ESS) if smoothed.likelihood.best.is_normal else ess
         return trial if (trial := self._smoother.trial(smoothed)) and trial.beats(ess) else None
 
-    def _each(self, attempt: Callable[[int], Trial | None], positions: list[int]) -> dict[int, Trial]:
-        with ThreadPoolExecutor(cores()) as threads:
-            return {i: trial for i, trial in zip(positions, threads.map(attempt, positions), strict=True) if trial}
+
+def _is_noisy(variances: np.ndarray) -> bool:
+    return bool(np.quantile(variances.sum(-1), 0.95) > _NOISY)
+
+
+def _each(attempt: Callable[[int], Any], positions: Sequence[int]) -> dict[int, Any]:
+    with ThreadPoolExecutor(cores()) as threads:
+        return {i: x for i, x in zip(positions, threads.map(attempt, positions), strict=True) if x}
