@@ -123,6 +123,11 @@ def fit(
         FIT: remembered,
     }
     concerns = [*_sampling_concerns(groups), *_error_concerns(terms, catalog, cuts, near_cut)]
+    if smooth and (unmended := review.unmended()):
+        concerns.append(
+            f"The samples of {listing(unmended)} fall short, and a density fitted to them would not do better. The fit "
+            "may miss populations that they cannot resolve. Use more samples."
+        )
     if review.trials:
         errors = review.errors()
         remembered.attrs["smoothing_error"] = errors.max()

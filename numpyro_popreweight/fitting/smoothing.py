@@ -66,7 +66,7 @@ def sample_and_smooth(
 
 
 def _after_a_pilot(run: Callable[..., Any], likelihood: Likelihood, fitted: Fits) -> "Review":
-    """With many numbers to an event, a short fit with all smoothed is the quickest way to see where the weights fail."""
+    """With many numbers to an event, a short fit with all smoothed shows soonest where the weights fail."""
     if len(likelihood.catalog) > _MOST_EVENTS:
         raise InputError("There are too many events to smooth them all.")
     events, pilot = list(likelihood.catalog.events.values()), copy.copy(likelihood)
@@ -107,6 +107,14 @@ class Review:
         if added or (is_unfocused and _is_noisy(self._variance[:, is_smoothed])):
             return {position: trial.smoothed for position, trial in (self.trials | added).items()}
         return {}
+
+    def unmended(self) -> list[str]:
+        """The events, worst first, that are not smoothed and whose samples leave the likelihood noisy."""
+        variance = self._variance * ~np.isin(np.arange(len(self._events)), list(self.trials))
+        low = np.quantile(variance, 0.95, axis=0)
+        is_short = low > (1 / MIN_ESS if _is_noisy(variance) else 1 / (2 * MIN_DRAW_ESS))
+        matters = _is_noisy(variance) or (variance.mean(0) > 1 / (4 * MIN_DRAW_ESS)).any()
+        return [self._events[i].name for i in np.argsort(-low) if is_short[i] and matters]
 
     def evidences(self) -> tuple[np.ndarray, np.ndarray]:
         """Each event's log Z at each draw, and its variance with that of any fitted density."""
