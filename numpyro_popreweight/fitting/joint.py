@@ -4,6 +4,7 @@ In several dimensions that is far cheaper than a sum over fresh rows. Each event
 coordinates in which they would be a standard normal if the population were normal, so a small spread makes no funnel.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,10 +14,14 @@ from jax import Array
 
 from ..compiler.graph import evaluate
 from ..compiler.stages import Arrays
+from ..kernel.executables import compile_now
+from ..numerics.streams import stream
 from ..population.core import Population
 from ..population.smoother import Smoothed
+from ..smoothing.mixtures import blend, normal
 
 LATENTS = "the smoothed events' parameters"
+_POINTS = 128
 
 
 class _Arrays(NamedTuple):
@@ -52,6 +57,22 @@ class Joint:
     def log_weights(self, latents: Array, hyper: Arrays) -> Array:
         """For each event, what integrates over its latents to its Z."""
         return jax.vmap(self._log_weight, (0, 0, None))(self._arrays, latents, hyper)
+
+    def evidences(self, hyper: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """Each event's log Z and its variance, by hyper draw, from importance sampling of the latents."""
+        size = self.shape[1]
+        proposal = blend(
+            [(0.75, normal(np.zeros(size), np.eye(size))), (0.25, normal(np.zeros(size), 4 * np.eye(size)))]
+        )
+        proposal, points = proposal.spread_out(_POINTS, stream((), "latents"))
+        log_volumes = -proposal.log_density(points)[:, None] - np.log(_POINTS)
+
+        def at_draw(draw: Arrays) -> tuple[Array, Array]:
+            log_weights = jax.vmap(lambda x: self.log_weights(jnp.broadcast_to(x, self.shape), draw))(points)
+            log_weights += log_volumes
+            return jax.nn.logsumexp(log_weights, 0), (jax.nn.softmax(log_weights, 0) ** 2).sum(0)
+
+        return jax.tree.map(np.asarray, compile_now(partial(jax.lax.map, at_draw), hyper)(hyper))
 
     def _log_weight(self, event: _Arrays, latent: Array, hyper: Arrays) -> Array:
         def log_ratio(white: Array) -> Array:

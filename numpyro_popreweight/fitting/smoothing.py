@@ -119,12 +119,10 @@ class Review:
     def evidences(self) -> tuple[np.ndarray, np.ndarray]:
         """Each event's log Z at each draw, and its variance with that of any fitted density."""
         log_evidence, variance = self.terms.log_evidence.copy(), self.terms.log_evidence_variance.copy()
+        if together := self._likelihood.joint:
+            for array, values in zip((log_evidence, variance), together.evidences(self._hyper), strict=True):
+                array[..., together.positions] = values.reshape(*array.shape[:2], -1)
         for position, trial in self.trials.items():
-            if self._likelihood.joint:
-                _, table, sweeper = self._smoother.prepared(trial.smoothed)
-                weighed, shape = sweeper.weigh(*table), log_evidence.shape[:2]
-                log_evidence[..., position] = weighed.log_evidence.reshape(shape)
-                variance[..., position] = 1 / weighed.ess.reshape(shape)
             variance[..., position] += trial.log_evidence_variance
         return log_evidence, variance
 

@@ -17,10 +17,11 @@ from ..compiler.tracing import trace
 from ..errors import InputError, listing
 from ..kernel.plain import Plain
 from .alignment import Alignment, align
-from .atoms import VALUE, WHICH, SplitAtoms
-from .axes import Axes, events_first
+from .atoms import WHICH
+from .axes import Axes
 from .core import Population
 from .derived import by_event
+from .fixed import fixed_columns, from_stored_draws, with_atoms_split
 from .independence import check_independence, tied
 from .labels import Labels, all_cases
 from .latents import latent_behind
@@ -38,7 +39,7 @@ from .roles import (
     pooled_sites,
     with_shared_as_columns,
 )
-from .sites import run_model, site_term, site_values, survey, without_sites
+from .sites import run_model, site_term, site_values, without_sites
 
 Term = tuple[Node, Node]
 """A site's log probability, and whether its value is in its support."""
@@ -55,7 +56,7 @@ def read_model(
     """Trace a model, and keep the terms that make one event's density."""
     model = align(with_arguments(function, layout, args, kwargs), layout, parameters)
     check_table = getattr(getattr(function, "func", function), "check_table", Population.check_table)
-    simulate, model = model.simulate, _with_atoms_split(model)
+    simulate, model = model.simulate, with_atoms_split(model)
     read = partial(_read, model, posterior, parameters is not None, check_table, simulate)
     labels = label_sites(model.sites, model.layout, posterior or {}, model.joint)
     missing = {name: axes for name, axes in labels.items() if not is_stored(model.sites[name], posterior or {})}
@@ -66,15 +67,6 @@ def read_model(
             if population.labels and population.labels.followed:
                 return population
     return read(missing)
-
-
-def _with_atoms_split(model: Alignment) -> Alignment:
-    """The model with a further column for each parameter that has point masses."""
-    if not (names := [name for name in model.axes if model.sites[name].has_atoms]):
-        return model
-    call = SplitAtoms(model.call, names)
-    split = dataclasses.replace(model, call=call, sites=survey(call, model.covariates))
-    return split.with_columns({name + WHICH: model.axes[name] for name in names})
 
 
 def with_arguments(
@@ -107,31 +99,19 @@ def _read(
     terms = with_shared_as_columns(model.shared, nodes, terms, sites, layout)
     site_of = {column: name for name, carrier in carriers.items() for column in carrier.columns}
     measured = {name: axes for name, axes in model.axes.items() if name in site_of and name not in labels}
-    computed = {name: axes for name, axes in model.axes.items() if name not in site_of}
-    atoms = {name: len(sites[name + WHICH].choices or ()) - 1 for name in measured if name + WHICH in measured}
-    if not (measured or model.shared or any("hyper" in nodes[name].kinds for name in computed)):
+    pinned, namesakes, atoms = fixed_columns(model, nodes, site_of, bool(labels))
+    if not (measured or pinned):
         raise InputError(f"No sample site is an event parameter. The catalog's columns are {listing(layout.forms)}.")
     model = dataclasses.replace(model, axes=measured | labels)
 
     on_events = set(carriers)
     on_events |= {name for name in sites if (terms[name][0] if name in terms else nodes[name]).kinds - {"hyper"}}
     derived = {name: nodes[name] for name in sites if name in on_events - {*site_of, *terms}}
-    curves = {name: _for_one_event(model, name, nodes[name], axes) for name, axes in computed.items()}
-    namesakes = {name: x for name, x in curves.items() if x and name in derived and "hyper" not in x.kinds}
-    pinned = {name: x for name, x in curves.items() if x and "hyper" in x.kinds}
-    pinned |= {name: nodes[name] for name in model.shared}
-    pinned |= {name: _for_one_event(model, name, nodes[name + VALUE], measured[name]) for name in atoms}
-    if atoms and (labels or not all(pinned.values())):
-        raise InputError(
-            f"Site {listing(atoms)} has a point mass, which cannot go with a label or a tie between events."
-        )
     plates = {names for name, carrier in carriers.items() if (names := sites[name].plates_at(carrier.axes))}
     check_labels(labels, sites, terms, derived, layout)
     check_other_sites(sites, terms, carriers, on_events, plates)
     check_namesakes(sites, nodes, terms, site_of | {name: name for name in pinned}, layout, model.joint)
-    # A stored draw is the value itself, as if it were on no point.
-    on_none = {model.input(x + WHICH): apply(jnp.zeros_like, model.input(x + WHICH)) for x in atoms}
-    derived = replace({n: x for n, x in derived.items() if n not in pinned and not n.endswith(VALUE)}, on_none)
+    derived = from_stored_draws(model, {name: x for name, x in derived.items() if name not in pinned}, atoms)
 
     own_terms = [_by_event(model, name, x, terms[name], log_jacobians.get(name)) for name, x in carriers.items()]
     one_event = _one_event(model, own_terms if posterior is None else open_calls(own_terms))
@@ -244,17 +224,6 @@ def _by_event(model: Alignment, name: str, carrier: Carrier, term: Term, log_jac
 def _one_event(model: Alignment, terms: list[Term]) -> Node:
     """One event's log density. It still reads the whole catalog if the compiler cannot take it out of the plate."""
     return apply(total, jax.tree.map(model.own_element, terms) if model.joint else terms)
-
-
-def _for_one_event(model: Alignment, name: str, site: Node, axes: Axes) -> Any:
-    """A site as a function of one event's columns, or None if it reads other events' too."""
-    shape = model.layout.forms[name].shape
-    by_event = apply(lambda x: events_first(x, axes).reshape(*model.batch, -1).astype(float), site)
-    if not model.joint:
-        return apply(lambda x: x.reshape(shape), by_event)
-    numbers = [model.own_element(by_event, (k,)) for k in range(by_event.shape[1])]
-    own = apply(lambda x: jnp.stack(x).reshape(shape), numbers)
-    return None if "catalog" in own.kinds else own
 
 
 def _plain(function: Callable[..., Any], model: Alignment, terms: list[Term], hyper: dict[str, Node]) -> Plain:

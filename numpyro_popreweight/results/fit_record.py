@@ -10,7 +10,7 @@ from ..errors import InputError, listing
 from ..inference_data import SAMPLE_DIMS, Groups, by_event
 
 FIT, SMOOTHED = "population_fit", "smoothed"
-_STANDARD_ERRORS, _DRAWS_TO_MATCH = 4, 64
+_STANDARD_ERRORS, _DRAWS_TO_MATCH, _FEWEST_FRESH_ROWS = 4, 64, 20
 _ROUNDING = 1e-3  # In log Z. It allows for a fit in float32.
 
 
@@ -67,6 +67,7 @@ class Record(NamedTuple):
             if name not in new:
                 variance = log_evidence_variance(ess.clip(1) / redundancy[position], original_ess[position])
                 # Where weights fail, their log Z is too low by more than its variance tells.
+                variance[(ess < _FEWEST_FRESH_ROWS) & bool(smoothed[position])] = np.inf
                 is_alike = self.smoothed.get(name, False) == smoothed[position]
                 if is_alike and self._disagrees(name, log_evidence, variance):
                     wrong.append(name)
@@ -87,7 +88,7 @@ class Record(NamedTuple):
         recorded = self.log_evidence[name]
         if recorded.shape != log_evidence.shape or (np.isfinite(recorded) != np.isfinite(log_evidence)).all():
             return True
-        both = np.isfinite(recorded) & np.isfinite(log_evidence)
+        both = np.isfinite(recorded) & np.isfinite(log_evidence) & np.isfinite(variance)
         precision = 1 / (variance + self.variance.get(name, variance) + _ROUNDING**2)[both]
         residual = recorded[both] - log_evidence[both]
         if not both.any():
