@@ -69,7 +69,7 @@ def normal_events(size, spread, count=20):
     return errors_of({"mu": mu}, with_spread(np.full(size, spread)), catalog, names, means.mean(0), sd)
 
 
-def pharmacokinetics(spread=0.06, count=20):
+def pharmacokinetics(spread=0.05, count=20):
     """One compartment, with the logarithms of absorption, clearance, volume and noise; against the true likelihood."""
     rng, typical = np.random.default_rng(0), np.log([1.5, 2.8, 32, 0.35])
 

@@ -21,7 +21,7 @@ TOYS = [pr.toy.NormalNormal, pr.toy.BetaBinomial, pr.toy.PoissonGamma, pr.toy.No
 EVENTS = 2  # With few events, counting one twice matters most.
 
 
-def calibrate(toy, worlds, num_samples, num_draws):
+def calibrate(toy, worlds, num_samples, num_draws, smooth="auto"):
     """The rank of the true θ among its draws, by world and event, for the right analysis and for wrong ones.
 
     Each world is an independent simulation with hyperparameters of its own. One chain fits them all side by side.
@@ -46,13 +46,14 @@ def calibrate(toy, worlds, num_samples, num_draws):
             num_warmup=100,
             num_samples=num_draws // 2,
             num_chains=2,
+            smooth=smooth,
             progress=False,
         )
 
     def ranks(idata, **options):
-        draws = pr.reweight(idata["posterior"], model, catalog, progress=False, **options)["posterior_reweighted"][
-            name
-        ].values
+        draws = pr.reweight(idata["posterior"], model, catalog, smooth=smooth, progress=False, **options)[
+            "posterior_reweighted"
+        ][name].values
         below = (draws < np.concatenate([problem.truth[name] for problem in problems])).sum((0, 1))
         return ((below + np.random.default_rng(0).random(len(below))) / (num_draws + 1)).reshape(worlds, EVENTS)
 
@@ -167,7 +168,7 @@ if __name__ == "__main__":
         counts = (off < 0.4).sum(), warned.sum(), (off > 0.5).sum(), (off[~warned] > 0.5).sum()
         print(f"{shape}, of 48: within 0.4 sd, warned, beyond 0.5 sd, and that unwarned:", *counts, flush=True)
     if "smooth" in sections:
-        tables = {f"normal, {size}-D": shortfalls.normal_events(size, x) for size, x in ((6, 0.17), (10, 0.4))}
+        tables = {f"normal, {size}-D": shortfalls.normal_events(size, x) for size, x in ((6, 0.2), (10, 0.43))}
         for name, table in (tables | {"drug": shortfalls.pharmacokinetics(), "GWTC-3": shortfalls.gwtc3()}).items():
             plain, default = np.sqrt((table[["weights", "default"]] ** 2).mean())
             print(f"{name}: median ESS {table['ess'].median():.1f}, errors {plain:.3f} and {default:.3f};", end=" ")

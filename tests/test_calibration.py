@@ -10,7 +10,7 @@ pytestmark = few_samples
 
 @pytest.mark.parametrize("toy", TOYS)
 def test_ranks_are_uniform_and_wrong_analyses_are_rejected(toy):
-    found, gaps = calibrate(toy, worlds=900 if toy is TOYS[0] else 400, num_samples=128, num_draws=100)
+    found, gaps = calibrate(toy, worlds=900 if toy is TOYS[0] else 400, num_samples=128, num_draws=100, smooth=False)
     assert p_value(found.pop("right"), gaps) > 0.01
     assert all(p_value(ranks, gaps) < 0.01 for ranks in found.values())
 

@@ -106,10 +106,9 @@ def fit(
             hyper, stats, review = sample_and_smooth(run, likelihood, bool(smooth))
         except nuts.NoStartingPoint as failure:
             raise _no_start(likelihood, jax.tree.map(np.asarray, failure.args[0])) from None
-        terms = review.terms
+        terms, (log_evidence, variance) = review.terms, review.evidences()
         near_cut = float(np.mean(np.asarray(cuts.closeness(terms)) > 0.5))
 
-    log_evidence, variance = review.evidences()
     by_event: dict[str, Any] = {"dims": (*SAMPLE_DIMS, "event"), "event": catalog.names}
     remembered = dataset_of({"log_evidence": log_evidence, "log_evidence_variance": variance}, **by_event)
     remembered["log_selection"] = SAMPLE_DIMS, terms.log_selection
@@ -171,10 +170,11 @@ def _error_concerns(terms: Evaluation, catalog: Catalog, cuts: Cuts, near_cut: f
 
 
 def _smoothing_concerns(errors: pd.Series, review: Review) -> Iterator[str]:
-    if far := [x.smoothed.event.name for x in review.trials.values() if x.tail_probability < FAR_FROM_THE_FIT]:
+    trials = review.trials.values()
+    if far := [x.smoothed.event.name for x in trials if x.tail_probability < FAR_FROM_THE_FIT or x.guessed.max() > 0.2]:
         yield (
-            f"The population puts {listing(far)} far beyond its samples, where a fitted density is only a guess. Check "
-            "the units and the model."
+            f"The population puts {listing(far)} beyond its samples, where a fitted density is only a guess. Check "
+            "the units and the model, or use more samples."
         )
     if errors.max() > _MOST_SMOOTHING_ERROR:
         yield (

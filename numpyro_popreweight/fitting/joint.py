@@ -109,7 +109,7 @@ class Joint:
 
 
 def _arrays(event: Smoothed, components: int) -> _Arrays:
-    warps, mixture, log_factors = event.likelihood.best
+    warps, mixture, log_factors, _ = event.likelihood.best
     mean, covariance = mixture.moments()
     root = np.linalg.cholesky(covariance)
     focus = np.linalg.solve(root, (event.focus.mean if event.focus else mean) - mean)

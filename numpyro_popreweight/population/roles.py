@@ -56,7 +56,8 @@ def with_shared_as_columns(
 ) -> SiteTerms:
     """The terms in which the events' data depend on shared parameters as on any other that their samples have."""
     own = [name for name, term in terms.items() if "catalog" in term[0].kinds or layout.size in sites[name].shape]
-    above = set(ancestry([terms[name] for name in own if sites[name].kind == "latent"]))
+    curves = [nodes[x] for x in layout.forms if x in sites and sites[x].kind == "deterministic" and x not in shared]
+    above = set(ancestry([curves, [terms[name] for name in own if sites[name].kind == "latent"]]))
     if clashes := [name for name in shared if nodes[name] in above or "hyper" not in nodes[name].kinds]:
         raise InputError(
             f"Site {listing(clashes)} is named like a column but is outside the events' plate, and describes the "
@@ -104,6 +105,7 @@ def check_namesakes(
     upstream = {
         node for name, term in terms.items() if sites[name].kind == "latent" for node in _above(name, term, nodes)
     }
+    upstream |= set(ancestry([nodes[name] for name in carriers if sites[name].kind == "deterministic"]))
     for name in [name for name in sites if name in layout.forms and name not in {*carriers, *carriers.values()}]:
         kind, node = sites[name].kind, nodes[name]
         if kind == "observed" and not terms[name][0].kinds & {"sample", "catalog"}:

@@ -24,6 +24,7 @@ from ..smoothing.likelihood import SmoothLikelihood
 from ..smoothing.proposals import Focus, FreshRows, fresh_rows, refocused
 from ..smoothing.warps import NATURAL_BOUNDS
 from .atoms import WHICH
+from .bounds import log_densities
 from .core import Population
 from .pinned import as_covariates, with_likelihood
 from .script import Script
@@ -80,7 +81,7 @@ class Trial:
     @cached_property
     def errors(self) -> np.ndarray:
         """The fitted density's error in the mean of each number, in standard deviations."""
-        return np.sqrt((self.shifts(self.values) ** 2).mean(0))
+        return np.sqrt((self.shifts(self.values) ** 2).mean(0) + self.guessed**2)
 
     @property
     def log_evidence_variance(self) -> float:
@@ -96,20 +97,22 @@ class Trial:
         scaled = abs(np.median(images, 0)).max()
         return float(min(special.chdtrc(len(images.T), distance), 2 * special.ndtr(-scaled)))
 
-    @property
-    def rests_on_a_guess(self) -> bool:
-        """Whether many draws are nearer than any sample to a bound that may not be one."""
-        likelihood = self.smoothed.likelihood
-        for name, drawn, rows in zip(likelihood.columns, self.values.T, likelihood.rows.T, strict=True):
-            for bound in self.smoothed.unsaid[name]:
-                gap = abs(rows - bound).min()
-                if 0.03 * rows.std() < gap < 2 * rows.std() and np.mean(abs(drawn - bound) < gap / 2) > 0.05:
-                    return True
-        return False
+    @cached_property
+    def guessed(self) -> np.ndarray:
+        """For each number, the share of the draws so near a bound that no samples tell the likelihood there."""
+        likelihood, shares = self.smoothed.likelihood, []
+        for name, drawn, rows, edges in zip(
+            likelihood.columns, self.values.T, likelihood.rows.T, likelihood.best.edges, strict=True
+        ):
+            unsure = [(edge.bound, edge.unsure_within) for edge in edges]
+            gaps = [(bound, abs(rows - bound).min()) for bound in self.smoothed.unsaid[name]]
+            unsure += [(bound, gap) for bound, gap in gaps if 0.03 * rows.std() < gap < 2 * rows.std()]
+            shares.append(max((np.mean(abs(drawn - bound) < within) for bound, within in unsure), default=0))
+        return np.array(shares)
 
     def beats(self, ess: float) -> bool:
         """Whether it is better than weights with this ESS."""
-        if self.tail_probability < FAR_FROM_THE_FIT or self.rests_on_a_guess:
+        if self.tail_probability < FAR_FROM_THE_FIT:
             return False
         error = np.sqrt(np.mean(self.errors**2) + 1 / self.ess)
         return bool(error * np.sqrt(ess) < (_WORTHWHILE_FOR_ONE if len(self.errors) == 1 else _WORTHWHILE))
@@ -185,11 +188,6 @@ class Smoother:
         with _cannot_smooth(self._population, smoothed.event):
             if (trial := self.trial(smoothed)) is None:
                 raise InputError("the population is zero or NaN wherever its fitted density is not. Check the units")
-            if trial.rests_on_a_guess:
-                raise InputError(
-                    "the Density puts it between its samples and a number such as 0, which may be a bound. Write the "
-                    "population as a NumPyro model, whose support tells"
-                )
         return trial
 
     def values(self, smoothed: Smoothed, rows: FreshRows, weighed: Weighed, hyper_draws: np.ndarray) -> np.ndarray:
@@ -237,8 +235,12 @@ def smoothed_event(population: Population, event: Event, position: int, samples:
         covariates |= population.pinned_covariates(event.covariates, position)
         samples = samples or population.samples(event, covariates)
         names = dict.fromkeys([*population.parameters, *(x for x in population.plain.columns if x in event.forms)])
+        uncrossed = {name: _uncrossed(population, samples, name) for name in names}
         stated = {name: event.prior._stated_bounds(name) for name in names}
-        unsaid = {name: _unsaid_bounds(population, name, samples, stated[name]) for name in names}
+        for name, bounds in uncrossed.items():
+            stated[name] += [bound for bound in bounds if _ends_at(population, samples, covariates, name, bound)]
+        # A Density need not be zero beyond a usual bound, which then shows only in that no sample crosses it.
+        unsaid = {n: [x for x in uncrossed[n] if not (x in stated[n] or population.knows_bounds)] for n in names}
         likelihood = SmoothLikelihood(event, samples, {name: stated[name] + unsaid[name] for name in names})
         likelihood.check_measured(population.pinned.keys() - population.atoms.keys())
         return Smoothed(event, likelihood, covariates, unsaid)
@@ -252,13 +254,22 @@ def check_smooth(smooth: object, population: Population) -> None:
         raise InputError(f"{_why_pinned(population)} Leave out smooth=False, or give that site a spread.")
 
 
-def _unsaid_bounds(population: Population, name: str, samples: Samples, stated: list[float]) -> list[float]:
-    """A `Density` need not be zero beyond a usual bound, which shows only in that no sample crosses it."""
+def _uncrossed(population: Population, samples: Samples, name: str) -> list[float]:
     seen = np.append(samples.matrix([name])[:, samples.own_weights > 0], population.ranges.get(name, ()))
-    uncrossed = [
-        bound for bound in NATURAL_BOUNDS.tolist() if not seen.min() < bound < seen.max() and bound not in stated
-    ]
-    return [] if population.knows_bounds else uncrossed
+    return [bound for bound in NATURAL_BOUNDS.tolist() if not seen.min() < bound < seen.max()]
+
+
+def _ends_at(population: Population, samples: Samples, covariates: Table, name: str, bound: float) -> bool:
+    """Whether the population has any density at the samples nearest a number, and none at their mirror images."""
+    if name not in samples.columns:
+        return False
+    rows = np.argsort(abs(samples.columns[name] - bound).reshape(len(samples.log_base), -1).min(1))[:4]
+    near = {column: x[rows] * (not column.endswith(WHICH)) for column, x in samples.columns.items()}
+    mirrored = near | {name: 2 * bound - near[name]}
+    inside, beyond = (
+        log_densities(population.density, x, covariates, population.trial_draws) for x in (near, mirrored)
+    )
+    return bool((inside > -np.inf).any() and not (beyond > -np.inf).any())
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import pandas as pd
 
 from ..errors import listing, warn
 from ..inference_data import Result, by_event, group, pareto_k
-from ..numerics.weighted import kish
 from .fit_trouble import fit_warnings, repeat_fit_warnings
 from .groups import STATS, figures_of, weights
 
@@ -101,11 +100,11 @@ def warn_if_unreliable(idata: Result) -> None:
         warn("\n".join([headline, *details, "diagnose(idata) has the figures and advice for each."]))
 
 
-def shortfall(marginal: np.ndarray, draw_ess: np.ndarray, redundancy: float) -> float | None:
+def shortfall(marginal: np.ndarray, ess: float, draw_ess: np.ndarray) -> float | None:
     """What an event's weights are worth, if that is too little."""
-    ess = min(kish(marginal), np.quantile(draw_ess, 0.1, method="lower") * MIN_ESS / MIN_DRAW_ESS) / redundancy
-    is_heavy = kish(marginal) / redundancy < ESS_THAT_OUTWEIGHS_K and not pareto_k(marginal) <= MAX_PARETO_K
-    return ess if ess < MIN_ESS or is_heavy else None
+    worth = min(ess, np.quantile(draw_ess, 0.1, method="lower") * MIN_ESS / MIN_DRAW_ESS)
+    is_short = worth < MIN_ESS or (ess < ESS_THAT_OUTWEIGHS_K and not pareto_k(marginal) <= MAX_PARETO_K)
+    return worth if is_short else None
 
 
 def resampling_concern(ess: float, k: float, count: int) -> str:

@@ -11,9 +11,19 @@ from ..catalog.catalog import Catalog, as_names
 from ..catalog.tables import components
 from ..errors import InputError, listing
 from ..inference_data import SAMPLE_DIMS, Result, group
-from ..numerics.weighted import moments
+from ..numerics.weighted import kish, moments
+from .diagnostics import MIN_ESS
 from .estimators import Marginal
-from .groups import DRAWS, derived_names, figures_of, smoothed_events, stored_name, weighted_tables
+from .groups import (
+    DRAWS,
+    derived_names,
+    figures_of,
+    parameters_of,
+    smoothed_events,
+    stored_name,
+    weighted_tables,
+    weights,
+)
 
 _COLUMNS = ["mean", "sd", "median", "mode", "eti_low", "eti_high", "hdi_low", "hdi_high", "hdi_intervals"]
 _ERRORS = [f"mcse_{name}" for name in _COLUMNS[:-1]]
@@ -89,6 +99,8 @@ def summary(
     }
     worst_draws, worst_samples = from_draws.max(axis=1).to_dict(), from_samples.max(axis=1).to_dict()
     inflation = np.sqrt(figures["redundancy"].to_pandas()).to_dict()
+    fresh = {label.partition("[")[0] for label in parameters_of(idata)}.union(derived_names(idata))
+    marginals = weights(idata)
     levels, rows = np.array([0.5, (1 - prob) / 2, (1 + prob) / 2]), {}
     for quantity in quantities(idata, catalog, var_names):
         key, marginal = (quantity.event, quantity.name), quantity.marginal()
@@ -107,6 +119,9 @@ def summary(
         else:
             errors = [error * inflation[quantity.event] for error in errors]
         original = (np.nan, np.nan) if quantity.before is None else moments(quantity.values, quantity.before)[:2]
+        if quantity.smoothed and quantity.name.partition("[")[0] not in fresh:  # It has only the nearest rows' values.
+            ess = kish(marginals[quantity.event])
+            errors = list(np.hypot(errors, (marginal.sd if ess >= MIN_ESS else original[1]) / np.sqrt(ess)))
         rows[key] = [
             *(marginal.mean, marginal.sd, median, marginal.mode(), *eti, *ends, len(region)),
             *np.hypot(errors, other * marginal.sd),
@@ -227,8 +242,8 @@ def quantities(idata: Result, catalog: Catalog | None, names: Sequence[str] | No
             if rows is None:
                 yield Quantity(event, label, values, shares, None, event in smoothed)
             else:  # The draws have no weight before, and the rows none after.
-                weights = np.append(shares, 0 * before), np.append(0 * shares, before)
-                yield Quantity(event, label, np.append(values, rows), *weights, smoothed=True)
+                both = np.append(shares, 0 * before), np.append(0 * shares, before)
+                yield Quantity(event, label, np.append(values, rows), *both, smoothed=True)
 
 
 def one_quantity(idata: Result, catalog: Catalog | None, name: str) -> Iterator[Quantity]:

@@ -22,7 +22,7 @@ from ..population.script import Script, check_evidences, probe_draws
 from ..population.smoother import Smooth, Smoother, Trial, smoothed_event
 from ..results.diagnostics import shortfall
 from ..smoothing.nearest import nearest_rows, row_weights
-from .reach import beyond_edges, tail_probability
+from .reach import beyond_edges, tail_probability, worth_of
 
 _DETAIL = 4
 Outcome = tuple[Table, dict[str, np.ndarray], np.ndarray, dict[str, Any], dict[str, np.ndarray]]
@@ -100,11 +100,12 @@ class Reweighter:
             trial: Trial | None = self._smoother.forced(smoothed_event(population, event, task.position, samples))
         else:
             plain = self._pass(task, self.sweeper, samples, covariates, map_calls, task.weighed)
-            trial = self._worthwhile(task, samples, plain, redundancy) if task.smooth and not enumerated else None
+            ess = worth_of(plain.weights, samples, matrix, redundancy)
+            trial = self._worthwhile(task, samples, plain, ess, redundancy) if task.smooth and not enumerated else None
         if trial:
             outcome = self._smoothly(task, samples, trial, map_calls)
         else:
-            outcome = self._plainly(samples, matrix, plain, redundancy)
+            outcome = self._plainly(samples, matrix, plain, ess, redundancy)
 
         draws, stats, weights, figures, by_parameter = outcome
         before = moments(matrix, samples.own_weights)
@@ -153,18 +154,18 @@ class Reweighter:
         figures = {"hyper_ess": kish(importance), "hyper_pareto_k": pareto_k(importance)}
         return Pass(weigh(hyper_draw), hyper_draw, figures)
 
-    def _worthwhile(self, task: Task, samples: Samples, plain: Pass, redundancy: float) -> Trial | None:
+    def _worthwhile(self, task: Task, samples: Samples, plain: Pass, ess: float, redundancy: float) -> Trial | None:
         """A trial of the event's smooth likelihood, if its samples fall short and that does better."""
-        if not plain.filled.all() or not (ess := shortfall(plain.weights, plain.weighed.ess, redundancy)):
+        if not plain.filled.all() or not (worth := shortfall(plain.weights, ess, plain.weighed.ess / redundancy)):
             return None
         try:
             smoothed = smoothed_event(self.population, task.event, task.position, samples)
         except InputError:
             return None
         trial = self._smoother.trial(smoothed, plain.hyper_draw)
-        return trial if trial and trial.beats(ess) else None
+        return trial if trial and trial.beats(worth) else None
 
-    def _plainly(self, samples: Samples, matrix: np.ndarray, plain: Pass, redundancy: float) -> Outcome:
+    def _plainly(self, samples: Samples, matrix: np.ndarray, plain: Pass, ess: float, redundancy: float) -> Outcome:
         weights, marginal = plain.weights, plain.weighed.marginal
         after, batches = moments(matrix, weights), marginal[marginal.any(1)]
         if len(batches) > 1:
@@ -173,7 +174,7 @@ class Reweighter:
         else:
             draw_mcse = after.sd / np.sqrt(self.count)  # An upper bound.
         figures = plain.figures | {
-            "marginal_ess": kish(weights) / redundancy,
+            "marginal_ess": ess,
             "share_inside": samples.own_weights @ (weights > 0),
             "tail_probability": tail_probability(samples, matrix, after.mean),
         }

@@ -9,6 +9,7 @@ from ..catalog.events import Samples
 from ..catalog.priors import Prior
 from ..catalog.tables import Table
 from ..kernel.sweeper import Sweeper
+from ..numerics.weighted import kish
 from ..population.core import Population
 
 _FEWEST_ROWS = 100
@@ -105,3 +106,18 @@ def _going_on(sweeper: Sweeper, samples: Samples, covariates: Table, edges: list
     with np.errstate(all="ignore"):
         ratio = np.where(found[:, 0] > 0, found[:, 1:].mean(1) / found[:, 0], 0)
     return ratio if (weighed.log_evidence < np.inf).all() else np.full(len(edges), np.nan)
+
+
+def worth_of(weights: np.ndarray, samples: Samples, matrix: np.ndarray, redundancy: float) -> float:
+    """The marginal ESS. Rounded rows are worth one if nearly all the weight is on one of their many values."""
+    ess, heaviest = kish(weights) / redundancy, matrix[:, [np.nan_to_num(weights).argmax()]]
+    tied = matrix == heaviest
+    for column, after, before in zip(matrix, tied @ weights, tied @ samples.own_weights, strict=True):
+        if (
+            after > 0.7
+            and before < 0.25
+            and (column % 1).any()
+            and column.min() < column[weights.argmax()] < column.max()
+        ):
+            return min(ess, 1 / after**2)
+    return ess

@@ -1,7 +1,7 @@
 """An event's likelihood without gaps: a density fitted to its samples, over its default prior."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations_with_replacement, repeat
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..numerics.streams import stream
 from ..numerics.weighted import kish, systematic
 from .default_prior import DefaultPrior
+from .edges import Edge, fit_edge, is_reached
 from .mixtures import Mixture, best_mixture, fit_mixture
 from .warps import Family, Warp, fit_warp
 
@@ -26,7 +27,8 @@ class Fitted(NamedTuple):
     """Stacked, by number."""
     mixture: Mixture
     log_factors: np.ndarray
-    """At the knots: the log of a warp's slope over the default prior."""
+    """At the knots: the log of a warp's slope over the default prior, with the mixture's error at any edge."""
+    edges: list[list[Edge]]
 
     @property
     def is_normal(self) -> bool:
@@ -94,14 +96,22 @@ class SmoothLikelihood:
                 )
 
     def _fit(self, x: np.ndarray, size: int | None, families: list[Family]) -> Fitted:
-        each = map(fit_warp, x.T, self._bounds, repeat(self._worth * len(x) / len(self._even)), families)
+        worth = self._worth * len(x) / len(self._even)
+        each = map(fit_warp, x.T, self._bounds, repeat(worth), families)
         warps = Warp(*map(np.array, zip(*each, strict=True)))
         points = looked_up(x, warps.knots, warps.images)
         mixture = (
             fit_mixture(points, size, int(self._rng.integers(2**31))) if size else best_mixture(points, self._worth)
         )
-        log_prior = [self._prior.log_factor(i, knots) for i, knots in enumerate(warps.knots)]
-        return Fitted(warps, mixture, warps.log_slopes - log_prior)
+        log_factors, edges = np.empty_like(warps.knots), []
+        for i, (column, knots, bounds) in enumerate(zip(x.T, warps.knots, warps.bounds, strict=True)):
+            log_prior = partial(self._prior.log_factor, i)
+            log_factors[i] = warps.log_slopes[i] - log_prior(knots)
+            edges.append([fit_edge(column, bound, worth, log_prior) for bound in bounds if is_reached(column, bound)])
+            for edge in edges[-1]:
+                so_far = mixture.marginal([i]).log_density(warps.images[i][:, None]) + log_factors[i]
+                log_factors[i] += edge.share(knots) * (edge.log_likelihood(knots) - so_far)
+        return Fitted(warps, mixture, log_factors, edges)
 
 
 def looked_up(x: np.ndarray, knots: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy import special, stats
 
+from .edges import is_reached
+
 KNOTS = 256
 NATURAL_BOUNDS = np.array([0.0, 1, -1])
 _MOST_ROWS, _FURTHEST = 1000, 40
@@ -122,19 +124,27 @@ def _truncated_normal(x: np.ndarray, low: float, high: float) -> tuple[float, Ma
 
 
 def _tabulated(candidate: _Candidate, x: np.ndarray) -> Warp:
-    (low, high), function = candidate.bounds, candidate.function
-    steps = np.ptp(x) * np.geomspace(1e-12, 1e3, 200)
+    (low, high), span = candidate.bounds, np.ptp(x)
+    reached = [bound for bound in (low, high) if is_reached(x, bound)]
+    inner = np.where(np.isin([low, high], reached), np.quantile(x, [0.01, 0.99]), [-np.inf, np.inf])
+
+    def function(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Straight for the last stretch to a bound, so that the other numbers are not carried off to infinity."""
+        images, log_slopes = candidate.function(values.clip(*inner))
+        return images + np.exp(log_slopes) * (values - values.clip(*inner)), log_slopes
+
+    steps = span * np.geomspace(1e-12, 1e3, 200)
     grid = np.unique([*(np.median(x) + x.std() * np.sinh(np.linspace(-9, 9, 200))), *(low + steps), *(high - steps)])
     grid = grid[(grid > low) & (grid < high)]
     with np.errstate(all="ignore"):
         of_samples = function(x)[0]
         mean, sd = of_samples.mean(), of_samples.std()
-        places = np.arcsinh((function(grid)[0] - mean) / (3 * sd))
-        grid, places = grid[np.isfinite(places)], places[np.isfinite(places)]
-        ends = places[[0, -1]].clip(*np.arcsinh([-_FURTHEST / 3, _FURTHEST / 3]))
-        knots = np.interp(np.linspace(ends[0], ends[1], KNOTS), places, grid)
+        images = (function(grid)[0] - mean) / sd
+        grid, places = grid[abs(images) < _FURTHEST], np.arcsinh(images[abs(images) < _FURTHEST] / 3)
+        for bound in reached:  # There the density may be a power of the distance, which needs knots of its own.
+            places -= np.sign(grid - bound) * np.log1p(x.std() / abs(grid - bound)) / 25
+        knots = np.interp(np.linspace(places[0], places[-1], KNOTS), places, grid)
         images, log_slopes = function(knots)
     log_slopes[[0, -1]] = log_slopes[[1, -2]]  # At a bound the slope may be infinite.
-    return Warp(
-        knots, (images - mean) / sd, log_slopes - np.log(sd), np.array([low, high]), np.array(function is _unchanged)
-    )
+    is_linear = np.array(candidate.function is _unchanged)
+    return Warp(knots, (images - mean) / sd, log_slopes - np.log(sd), np.array([low, high]), is_linear)

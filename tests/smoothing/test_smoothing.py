@@ -259,18 +259,66 @@ def test_an_event_far_from_the_population_is_not_explained_away():
         assert pr.diagnose(result)["smoothed"].item() == (smooth is True)
 
 
+@few_samples
+@pytest.mark.parametrize("prior", [st.uniform(0, 50), st.gamma(2)], ids=["flat", "gamma"])
+def test_a_point_mass_on_a_bound(prior, rng):
+    def model():
+        mixing, parts = (
+            dist.Categorical(sample("shares", dist.Dirichlet(jnp.ones(2)))),
+            [dist.Delta(0.0), dist.Exponential()],
+        )
+        deterministic(
+            "none", sample("x", dist.MixtureGeneral(mixing, parts, support=dist.constraints.nonnegative)) == 0
+        )
+
+    grid = np.linspace(0, 20, 200_001)[1:]
+    likelihoods = [lambda x: np.exp(-3 * x), lambda x: x * np.exp(-3 * x), st.norm(0.7, 0.4).pdf]
+    tables = [
+        {"x": np.interp(rng.random(8000), np.cumsum(p := f(grid) * prior.pdf(grid)) / p.sum(), grid)}
+        for f in likelihoods
+    ]
+    catalog = pr.Catalog(tables, log_prior=lambda columns: prior.logpdf(columns["x"]))
+    result = pr.reweight({"shares": np.full((4000, 2), 0.5)}, model, catalog)
+    exact = [f(0) / (f(0) + (f(grid) * np.exp(-grid)).sum() * 1e-4) for f in likelihoods]
+    table = pr.summary(result, var_names=["none"])
+    assert (abs(table["mean"] - exact) <= 4 * table["mcse_mean"] + 1e-3).all() and pr.diagnose(result)["ok"].sum() >= 2
+
+
+@pytest.mark.parametrize(
+    ("model", "truth"),
+    [
+        (lambda: sample("x", dist.Exponential(100 * sample("a", dist.LogNormal()))), st.gamma(2)),
+        (pr.Density(lambda event, hyper: -((hyper["a"] * event["x"] / 0.05) ** 2)), st.norm(3.6)),
+    ],
+    ids=["a power of the distance", "perhaps no bound"],
+)
+def test_an_answer_between_the_samples_and_a_bound_is_flagged(model, truth):
+    catalog = pr.Catalog([{"x": truth.ppf(RNG.permutation(1000) / 1000 + 0.0005)}], prior=pr.FLAT)
+    for smooth in ("auto", True):
+        with pytest.warns(pr.ReweightingWarning):
+            assert not pr.diagnose(pr.reweight({"a": np.ones(100)}, model, catalog, smooth=smooth))["ok"].any()
+
+
+def test_rounded_samples_and_a_column_that_is_carried_along(rng):
+    catalog = pr.Catalog([{"x": rng.normal(size=4000).round(1), "y": rng.normal(size=4000)}], prior=pr.FLAT)
+    result = pr.reweight(
+        {"mu": np.full(2000, 0.33)}, lambda: sample("x", dist.Normal(sample("mu", dist.Normal()), 0.02)), catalog
+    )
+    assert_as_stated(result, "x", 0.33, catalog)
+    carried = pr.summary(result, catalog).loc["0", "y"]
+    assert abs(carried["mean"]) < 4 * carried["mcse_mean"] and carried["mcse_mean"] > 0.3
+
+
 def line():
     deterministic("y", sample("a", dist.Normal(0, 5)) + sample("x", dist.Normal()))
 
 
 def test_refusals(rng):
     x, draws = rng.normal(size=500), {"mu": np.zeros(10), "a": np.zeros(10)}
-    density = pr.Density(lambda event, hyper: -((event["x"] / 0.05) ** 2))
     for model, table, options, message in [
         (unit_width, {"x": x}, {"smooth": "yes"}, "smooth must be"),
         (unit_width, {"x": x.round()}, {"smooth": True}, "'0' cannot be smoothed.*'x' is discrete"),
         (unit_width, {"x": x[:20]}, {"smooth": True}, "worth 20 independent"),
-        (density, {"x": 0.3 + x - x.min()}, {"smooth": True}, "may be a bound"),
         (line, {"x": x, "y": x[::-1]}, {"smooth": False}, "fixes the column 'y'.*smooth=False"),
         (line, {"x": x, "y": x**2}, {}, "function of the others"),
     ]:
