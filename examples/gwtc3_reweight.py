@@ -60,4 +60,5 @@ pr.plots.corner(idata, catalog, "GW190521", ["mass_1", "mass_ratio", "a_1", "red
 
 if options.compare:
     distance = abs(np.array(list(pr.weights(idata).values())) - gwpopulation_weights(draws, catalog)).sum(1) / 2
+    distance[pr.diagnose(idata)["smoothed"]] = 0  # Their draws are no rows.
     print(f"Largest total variation from gwpopulation: {distance.max():.1e}, for {catalog.names[distance.argmax()]}.")

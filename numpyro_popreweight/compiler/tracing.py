@@ -21,7 +21,7 @@ from .graph import Node, ancestry, apply, placeholder
 TRACING = threading.RLock()
 """One thread traces at a time. All share NumPyro's handlers, and the first to finish can then start compiling."""
 _remembered: ContextVar[list[Node] | None] = ContextVar("remembered", default=None)
-_MIXED_WIDTHS = re.compile(r"(?=.*(float|int)32)(?=.*(float|int)64)", re.DOTALL)
+_MIXED_WIDTHS = re.compile(r"(?=.*(float|int|\b[fs]|x[fi])32)(?=.*(float|int|\b[fs]|x[fi])64)", re.DOTALL)
 _PROBE = 1013  # A number of samples that no other axis is likely to have.
 
 
@@ -61,8 +61,8 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         outputs = apply(function, *arguments)
         stale = any(map(_is_stale, _arrays(outputs)))
-    except TypeError as error:
-        if not _MIXED_WIDTHS.search(str(error)) or isinstance(error, jax.errors.JAXTypeError):
+    except (TypeError, ValueError, jax.errors.JaxRuntimeError) as error:  # The last two, from work done eagerly.
+        if not _MIXED_WIDTHS.search(str(error)) or isinstance(error, jax.errors.JAXTypeError | InputError):
             raise
         stale = True
     if stale:

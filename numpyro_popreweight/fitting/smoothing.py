@@ -14,7 +14,7 @@ import pandas as pd
 from ..catalog.tables import Table, components
 from ..errors import InputError
 from ..kernel.workers import cores
-from ..population.smoother import Smoothed, Trial, smoothed_event
+from ..population.smoother import Smoothed, Trial, may_help, smoothed_event
 from ..results.diagnostics import MIN_DRAW_ESS, MIN_ESS
 from . import joint
 from .likelihood import Evaluation, Likelihood
@@ -145,7 +145,10 @@ class Review:
         self._fitted[position] = smoothed
         ess = 1 / (np.quantile(self._variance[:, position], 0.95) + 1 / event.size)
         # The next fit may well go further, and a normal density has little to lose.
-        ess = min(ess, MIN_ESS) if smoothed.likelihood.best.is_normal else ess
+        if smoothed.likelihood.best.is_normal:
+            ess = min(ess, MIN_ESS)
+        elif not may_help(ess, event.size, len(smoothed.likelihood.columns)):
+            return None
         return trial if (trial := self._smoother.trial(smoothed)) and trial.beats(ess) else None
 
 

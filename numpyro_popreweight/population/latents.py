@@ -69,8 +69,10 @@ def _may_be_pinned(
     site: Node, latents: list[str], terms: SiteTerms, model: Alignment, posterior: dict[str, Form] | None
 ) -> bool:
     """Whether a site is surely a curve, so that none of its latents is meant to be each event's own."""
-    if model.joint or posterior is not None:
-        return bool(site.kinds - {"hyper"} or model.joint)
+    if model.joint:
+        return not any(model.layout.size in model.sites[x].shape and model.sites[x].plates for x in latents)
+    if posterior is not None:
+        return bool(site.kinds - {"hyper"})
     if not site.kinds - {"hyper"} or not site.is_float:
         return False
 

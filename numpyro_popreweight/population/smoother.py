@@ -20,6 +20,7 @@ from ..kernel.sweeper import Sweeper, Weighed
 from ..numerics.streams import stream
 from ..numerics.weighted import kish
 from ..results.diagnostics import FAR_FROM_THE_FIT
+from ..smoothing.edges import is_reached
 from ..smoothing.likelihood import SmoothLikelihood
 from ..smoothing.proposals import Focus, FreshRows, fresh_rows, refocused
 from ..smoothing.warps import NATURAL_BOUNDS
@@ -238,12 +239,19 @@ def smoothed_event(population: Population, event: Event, position: int, samples:
         uncrossed = {name: _uncrossed(population, samples, name) for name in names}
         stated = {name: event.prior._stated_bounds(name) for name in names}
         for name, bounds in uncrossed.items():
-            stated[name] += [bound for bound in bounds if _ends_at(population, samples, covariates, name, bound)]
+            stated[name] += [
+                x for x in bounds if x not in stated[name] and _ends_at(population, samples, covariates, name, x)
+            ]
         # A Density need not be zero beyond a usual bound, which then shows only in that no sample crosses it.
         unsaid = {n: [x for x in uncrossed[n] if not (x in stated[n] or population.knows_bounds)] for n in names}
         likelihood = SmoothLikelihood(event, samples, {name: stated[name] + unsaid[name] for name in names})
         likelihood.check_measured(population.pinned.keys() - population.atoms.keys())
         return Smoothed(event, likelihood, covariates, unsaid)
+
+
+def may_help(ess: float, samples_ess: float, numbers: int) -> bool:
+    """A fitted density has the samples' own error too, for each of its numbers, so the weights must have lost more."""
+    return ess < samples_ess / (2 if numbers == 1 else 4 * numbers)
 
 
 def check_smooth(smooth: object, population: Population) -> None:
@@ -261,7 +269,7 @@ def _uncrossed(population: Population, samples: Samples, name: str) -> list[floa
 
 def _ends_at(population: Population, samples: Samples, covariates: Table, name: str, bound: float) -> bool:
     """Whether the population has any density at the samples nearest a number, and none at their mirror images."""
-    if name not in samples.columns:
+    if name not in samples.columns or not any(is_reached(x, bound) for x in samples.matrix([name])):
         return False
     rows = np.argsort(abs(samples.columns[name] - bound).reshape(len(samples.log_base), -1).min(1))[:4]
     near = {column: x[rows] * (not column.endswith(WHICH)) for column, x in samples.columns.items()}

@@ -19,7 +19,7 @@ from ..numerics.weighted import kish, moments, normalised, systematic
 from ..population.failures import check_evidence
 from ..population.model import Ready
 from ..population.script import Script, check_evidences, probe_draws
-from ..population.smoother import Smooth, Smoother, Trial, smoothed_event
+from ..population.smoother import Smooth, Smoother, Trial, may_help, smoothed_event
 from ..results.diagnostics import shortfall
 from ..smoothing.nearest import nearest_rows, row_weights
 from .reach import beyond_edges, tail_probability, worth_of
@@ -158,6 +158,8 @@ class Reweighter:
         """A trial of the event's smooth likelihood, if its samples fall short and that does better."""
         if not plain.filled.all() or not (worth := shortfall(plain.weights, ess, plain.weighed.ess / redundancy)):
             return None
+        if not may_help(worth, kish(samples.own_weights) / redundancy, len(samples.matrix(self.population.parameters))):
+            return None
         try:
             smoothed = smoothed_event(self.population, task.event, task.position, samples)
         except InputError:
@@ -188,12 +190,15 @@ class Reweighter:
         values = self._smoother.values(smoothed, rows, fresh.weighed, fresh.hyper_draw)
         values[~fresh.filled] = values[fresh.filled.argmax()]  # They are blanked later.
         nearest, filled = nearest_rows(likelihood, values), values[fresh.filled]
-        weights = row_weights(likelihood, filled, nearest[fresh.filled], task.event.size)
+        draw_mcse = filled.std(0) / np.sqrt(len(filled))
+        if task.in_fit and len(filled) < len(trial.values) / 2:  # So few draws would make the marginal figures noisy.
+            filled = trial.values
+        weights = row_weights(likelihood, filled, task.event.size)
 
         modelled = np.isin(likelihood.columns, self.population.parameters)
         mean, sd, error = filled.mean(0)[modelled], filled.std(0)[modelled], trial.errors[modelled]
         error = np.sqrt(error**2 + 1 / kish(fresh.weights))
         figures = fresh.figures | {"marginal_ess": error.max() ** -2, "share_inside": 1.0}
         figures["tail_probability"] = trial.tail_probability
-        by_parameter = {"mean": mean, "sd": sd, "sample_mcse": error * sd, "draw_mcse": sd / np.sqrt(len(filled))}
+        by_parameter = {"mean": mean, "sd": sd, "sample_mcse": error * sd, "draw_mcse": draw_mcse[modelled]}
         return likelihood.as_columns(values), fresh.stats(nearest), weights, figures, by_parameter

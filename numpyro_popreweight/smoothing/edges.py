@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+
+from ..numerics.weighted import normalised
 
 _CELLS = np.append(np.geomspace(1e-12, 0.02, 150), np.linspace(0.02, 1, 300)[1:])
 _NODES = (_CELLS[1:] + _CELLS[:-1]) / 2
@@ -48,19 +49,28 @@ def fit_edge(x: np.ndarray, bound: float, worth: float, log_prior: Callable[[np.
     seen = _features(distances / distances[-1]).mean(0)
     log_cells = log_prior(bound + reach * _NODES) + np.log(np.diff(_CELLS) * abs(reach))
 
-    def loss(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
-        terms = at_nodes @ coefficients + log_cells
-        return special.logsumexp(terms) - seen @ coefficients, special.softmax(terms) @ at_nodes - seen
-
-    free, finite = (
-        optimize.minimize(loss, np.zeros(3), jac=True, method="L-BFGS-B", bounds=[powers, (-99, 99), (-99, 99)])
-        for powers in ((-0.95, 30), (0, 0))
-    )
-    is_finite = 2 * share * worth * (finite.fun - free.fun) < 9 and abs(free.x[0]) < 0.6
-    coefficients = (finite if is_finite else free).x
-    log_scale = np.log(share) - special.logsumexp(at_nodes @ coefficients + log_cells)
+    free, free_score = _likeliest(at_nodes, log_cells, seen)
+    finite, finite_score = _likeliest(at_nodes[:, 1:], log_cells, seen[1:])
+    is_finite = 2 * share * worth * (free_score - finite_score) < 9 and abs(free[0]) < 0.6
+    coefficients = np.append(0, finite) if is_finite else free
+    log_scale = np.log(share) - np.logaddexp.reduce(at_nodes @ coefficients + log_cells)
     unsure = distances[min(round(_SAMPLES_TO_BE_SURE * len(x) / worth), len(distances) - 1)]
     return Edge(bound, reach, coefficients, log_scale, 0 if is_finite else unsure)
+
+
+def _likeliest(features: np.ndarray, log_cells: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, float]:
+    """The coefficients that give the features the means that were seen, by Newton's method; and their likelihood."""
+    coefficients = np.zeros(len(seen))
+    for _ in range(100):
+        shares = normalised(features @ coefficients + log_cells)
+        mean = shares @ features
+        curvature = (shares * (features - mean).T) @ (features - mean) + 1e-10 * np.eye(len(seen))
+        step = np.linalg.solve(curvature, seen - mean)
+        gain = step @ (seen - mean)
+        coefficients += step / (1 + 2 * np.sqrt(abs(gain)))
+        if gain < 1e-9:
+            break
+    return coefficients, seen @ coefficients - np.logaddexp.reduce(features @ coefficients + log_cells)
 
 
 def _features(depth: np.ndarray) -> np.ndarray:

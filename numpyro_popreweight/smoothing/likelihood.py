@@ -16,7 +16,7 @@ from .edges import Edge, fit_edge, is_reached
 from .mixtures import Mixture, best_mixture, fit_mixture
 from .warps import Family, Warp, fit_warp
 
-_MOST_NUMBERS, _FEWEST_ROWS, _ROWS_PER_NUMBER, _FEWEST_VALUES = 20, 30, 10, 20
+_MOST_NUMBERS, _FEWEST_ROWS, _ROWS_PER_NUMBER, _FEWEST_VALUES = 20, 50, 10, 20
 _REFITS = 8
 
 

@@ -16,9 +16,9 @@ def nearest_rows(likelihood: SmoothLikelihood, draws: np.ndarray) -> np.ndarray:
     return likelihood.live[KDTree(rows @ whitener).query(points @ whitener)[1]]
 
 
-def row_weights(likelihood: SmoothLikelihood, draws: np.ndarray, nearest: np.ndarray, size: int) -> np.ndarray:
+def row_weights(likelihood: SmoothLikelihood, draws: np.ndarray, size: int) -> np.ndarray:
     """How often each row is the nearest, tilted to give the draws' means as far as the rows reach them."""
-    counts = np.bincount(nearest, minlength=size)[likelihood.live]
+    counts = np.bincount(nearest_rows(likelihood, draws), minlength=size)[likelihood.live]
     log_counts = np.log(counts / len(draws) + 1e-3 / len(counts))
     offsets = (likelihood.rows - draws.mean(0)) / likelihood.rows.std(0)
     tilt, weights = np.zeros(len(offsets.T)), np.zeros(size)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from .edges import is_reached
 
@@ -110,17 +110,23 @@ def _truncated_normal(x: np.ndarray, low: float, high: float) -> tuple[float, Ma
     slopes, scales = np.meshgrid(np.linspace(-1.2, 1.2, 49), np.geomspace(1, 8, 40))
     centres, scales = mean + sd * slopes * scales**2, sd * scales
     a, b = (low - centres) / scales, (high - centres) / scales
-    mass = np.where(a > 0, special.ndtr(-a) - special.ndtr(-b), special.ndtr(b) - special.ndtr(a)).clip(1e-300)
+    mass = _normal_mass(a, b).clip(1e-300)
     scores = -(sd**2 + (mean - centres) ** 2) / (2 * scales**2) - np.log(mass * scales * np.sqrt(2 * np.pi))
     best = scores.argmax()
-    shape = a.flat[best], b.flat[best], centres.flat[best], scales.flat[best]
+    centre, scale, total = centres.flat[best], scales.flat[best], mass.flat[best]
 
     def function(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        below, above = stats.truncnorm.logcdf(x, *shape), stats.truncnorm.logsf(x, *shape)
-        images = np.where(below < above, special.ndtri_exp(below), -special.ndtri_exp(above))
-        return images, stats.truncnorm.logpdf(x, *shape) - stats.norm.logpdf(images)
+        z = (x - centre) / scale
+        below, above = _normal_mass(a.flat[best], z) / total, _normal_mass(z, b.flat[best]) / total
+        images = np.where(below < above, special.ndtri(below), -special.ndtri(above))
+        return images, (images**2 - z**2) / 2 - np.log(total * scale)
 
     return scores.flat[best], function
+
+
+def _normal_mass(a: Any, b: Any) -> np.ndarray:
+    side = np.where(a > 0, -1, 1)  # The nearer tail keeps its digits.
+    return side * (special.ndtr(side * b) - special.ndtr(side * a))
 
 
 def _tabulated(candidate: _Candidate, x: np.ndarray) -> Warp:

@@ -335,8 +335,8 @@ def test_a_vector_that_all_events_share_is_not_fitted_as_each_ones_own():
         with plate("event", SIZE):
             sample("y", dist.Normal(a + b * X), obs=Y)
 
-    with pytest.raises(pr.InputError, match="outside the events' plate"):
-        pr.marginalize(model, CATALOG)
+    with pytest.raises(pr.InputError, match="fixes the column 'a', 'b'"):
+        pr.fit(model, CATALOG, smooth=False)
 
 
 # Point estimates

@@ -372,8 +372,8 @@ def test_a_deterministic_site_may_repeat_a_column_but_not_contradict_it(rng):
     theta, mu = rng.normal(size=500), np.linspace(0, 0.5, 8)
     result = pr.reweight({"mu": mu}, population, one_event(theta=theta, double=(2 * theta).astype(np.float32)))
     assert_weights(result, stats.norm.logpdf(theta, mu[:, None]))
-    with pytest.raises(pr.InputError, match="'double' does not give the values"):
-        pr.reweight({"mu": mu}, population, one_event(theta=theta, double=rng.normal(2 * theta)))
+    with pytest.raises(pr.InputError, match="fixes the column 'double'"):
+        pr.reweight({"mu": mu}, population, one_event(theta=theta, double=rng.normal(2 * theta)), smooth=False)
 
 
 @pytest.mark.parametrize(
