@@ -19,7 +19,7 @@ from ..kernel.agreement import DRAWS, EVENTS, ROWS, Probe, disagreement
 from ..kernel.sweeper import Sweeper, Weighed
 from ..numerics.streams import stream
 from ..numerics.weighted import kish
-from ..results.diagnostics import FAR_FROM_THE_FIT
+from ..results.diagnostics import FAR_FROM_THE_FIT, MIN_SMOOTHED_ESS
 from ..smoothing.edges import is_reached
 from ..smoothing.likelihood import SmoothLikelihood
 from ..smoothing.proposals import Focus, FreshRows, fresh_rows, refocused
@@ -34,7 +34,7 @@ Smooth = bool | Literal["auto"]
 _ROWS_BY_NUMBERS = (128, 512, 2048, 4096)
 _MOST_ROUNDS, _DRAWS_TO_FOCUS, _DRAWS_TO_JUDGE = 16, 128, 1024
 # The most that the error may be beside that of the weights. With several numbers, refits miss part of a poor fit.
-_WORTHWHILE_FOR_ONE, _WORTHWHILE = 0.8, 0.5
+_WORTHWHILE_FOR_ONE, _WORTHWHILE = 0.8, 0.4
 
 
 class FreshTable(NamedTuple):
@@ -116,7 +116,9 @@ class Trial:
         if self.tail_probability < FAR_FROM_THE_FIT:
             return False
         error = np.sqrt(np.mean(self.errors**2) + 1 / self.ess)
-        return bool(error * np.sqrt(ess) < (_WORTHWHILE_FOR_ONE if len(self.errors) == 1 else _WORTHWHILE))
+        if len(self.errors) == 1:
+            return bool(error * np.sqrt(ess) < _WORTHWHILE_FOR_ONE)
+        return bool(error * np.sqrt(ess) < _WORTHWHILE and self.errors.max() < MIN_SMOOTHED_ESS**-0.5)
 
 
 class Smoother:

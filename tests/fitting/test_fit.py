@@ -215,7 +215,7 @@ def test_a_spike_does_not_trap_the_default_fit_and_the_cut_is_announced():
     for table in events.values():
         table["theta"][0] = 0.25  # A value that all share makes the estimated likelihood unbounded.
     with pytest.warns(pr.ReweightingWarning, match="The posterior is cut.*max_variance=1"):
-        idata = pr.fit(narrow, pr.Catalog(events, prior=pr.FLAT), num_chains=2)
+        idata = pr.fit(narrow, pr.Catalog(events, prior=pr.FLAT), num_chains=2, smooth=False)
     assert (
         group(idata, "posterior")["tau"].min() > 0.02
         and group(idata, "sample_stats")["log_likelihood_variance"].max() < 1
