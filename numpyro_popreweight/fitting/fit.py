@@ -100,7 +100,7 @@ def fit(
         )
         check_trained(likelihood.hyperprior)
         key = jax.random.key(stream(seed, "fit").integers(2**63))
-        lengths = {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": num_chains}
+        lengths: dict[str, Any] = {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": num_chains}
         run = partial(nuts.sample, key=key, progress=progress, options=dict(nuts_options or {}), **lengths)
         try:
             hyper, stats, review = sample_and_smooth(run, likelihood, bool(smooth))

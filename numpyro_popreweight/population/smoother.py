@@ -270,16 +270,16 @@ def _uncrossed(population: Population, samples: Samples, name: str) -> list[floa
 
 
 def _ends_at(population: Population, samples: Samples, covariates: Table, name: str, bound: float) -> bool:
-    """Whether the population has any density at the samples nearest a number, and none at their mirror images."""
-    if name not in samples.columns or not any(is_reached(x, bound) for x in samples.matrix([name])):
+    """Whether a model has any density at the samples nearest a number, and none at their mirror images."""
+    may_end = population.knows_bounds and name in samples.columns
+    if not (may_end and any(is_reached(x, bound) for x in samples.matrix([name]))):
         return False
     rows = np.argsort(abs(samples.columns[name] - bound).reshape(len(samples.log_base), -1).min(1))[:4]
-    near = {column: x[rows] * (not column.endswith(WHICH)) for column, x in samples.columns.items()}
-    mirrored = near | {name: 2 * bound - near[name]}
-    inside, beyond = (
-        log_densities(population.density, x, covariates, population.trial_draws) for x in (near, mirrored)
-    )
-    return bool((inside > -np.inf).any() and not (beyond > -np.inf).any())
+    table = {column: x[np.tile(rows, 2)] * (not column.endswith(WHICH)) for column, x in samples.columns.items()}
+    table[name][len(rows) :] = 2 * bound - table[name][len(rows) :]
+    hyper = {key: x[-4:] for key, x in population.trial_draws.items()}
+    inside, beyond = np.split(log_densities(population.density, table, covariates, hyper) > -np.inf, 2)
+    return bool(inside.any() and not beyond.any())
 
 
 @contextmanager
