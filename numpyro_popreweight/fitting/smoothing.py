@@ -82,7 +82,7 @@ class Review:
     """A look at a fit's draws. ``fitted`` keeps the events' densities from one look to the next."""
 
     def __init__(self, likelihood: Likelihood, hyper: Table, terms: Evaluation, fitted: Fits) -> None:
-        self.terms, self._fitted = terms, fitted
+        self.terms, self._fitted, self._has_edges = terms, fitted, likelihood.population.has_edges
         self._likelihood, self._events = likelihood, list(likelihood.catalog.events.values())
         self._hyper = {name: x.reshape(-1, *x.shape[2:]) for name, x in hyper.items()}
         self._variance = terms.log_evidence_variance.reshape(-1, len(self._events))
@@ -142,13 +142,13 @@ class Review:
             smoothed = self._fitted.get(position) or smoothed_event(self._likelihood.population, event, position)
         except InputError:
             return None
-        self._fitted[position] = smoothed
+        self._fitted[position], numbers = smoothed, len(smoothed.likelihood.columns)
         ess = 1 / (np.quantile(self._variance[:, position], 0.95) + 1 / event.size)
         # The next fit may well go further, and a normal density has little to lose.
         if smoothed.likelihood.best.is_normal:
             ess = min(ess, MIN_ESS)
-        elif not may_help(ess, event.size, len(smoothed.likelihood.columns)):
-            return None
+        elif not may_help(ess, event.size, numbers) or (numbers > 1 and self._has_edges):
+            return None  # A fitted bound would rest on the tails of a mixture.
         return trial if (trial := self._smoother.trial(smoothed)) and trial.beats(ess) else None
 
 
