@@ -75,7 +75,7 @@ def summary(
           of intervals in it, which `hdi` gives
         - ``mcse_mean`` and so on: their Monte Carlo errors, from the finite samples and the finite hyper draws
         - ``original_mean``, ``original_sd``, and ``shift``: the change of the mean, in original standard deviations
-        - ``smoothed``: 1 if the draws come from a fitted density, whose error the others then include
+        - ``smoothed``, if any event is: 1 where the draws come from a fitted density, whose error the others then include
 
     Examples
     --------
@@ -131,7 +131,7 @@ def summary(
     table = pd.DataFrame(list(rows.values()), index, [*_COLUMNS, *_ERRORS, "original_mean", "original_sd"])
     varies = table["original_sd"] > 1e-12 * table["original_mean"].abs()
     table["shift"] = (table["mean"] - table["original_mean"]) / table["original_sd"].where(varies, np.inf)
-    return table.assign(smoothed=index.isin(smoothed_events(idata), "event").astype(np.int8))
+    return table.assign(smoothed=index.isin(marginals.smoothed, "event") * 1) if marginals.smoothed else table
 
 
 def hdi(idata: Result, catalog: Catalog | None, name: str, prob: float = 0.9) -> dict[str, np.ndarray]:
