@@ -75,7 +75,7 @@ def summary(
           of intervals in it, which `hdi` gives
         - ``mcse_mean`` and so on: their Monte Carlo errors, from the finite samples and the finite hyper draws
         - ``original_mean``, ``original_sd``, and ``shift``: the change of the mean, in original standard deviations
-        - ``smoothed``, if any event is: 1 where the draws come from a fitted density, whose error the others then include
+        - ``smoothed``, if any event is: 1 where the draws come from a fitted density, whose error is then included
 
     Examples
     --------

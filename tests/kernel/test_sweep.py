@@ -23,7 +23,7 @@ def test_each_draw_is_the_inverse_cdf_of_its_uniform(seed, size, steepness, dist
     x, repeats = np.append(rng.normal(size=size - 1), 3), np.arange(16) % distinct
     hyper = {"edge": rng.uniform(-3, 2.9, 16)[repeats], "slope": steepness * rng.normal(size=16)[repeats]}
     catalog = pr.Catalog({"A": {"x": x}, "ruler": {"x": np.full(512, 3.0)}}, prior=pr.FLAT)
-    idata = pr.reweight(hyper, TILT, catalog, rng_key=seed)
+    idata = pr.reweight(hyper, TILT, catalog, rng_key=seed, smooth=False)
     log_weights = np.where(x > hyper["edge"][:, None], hyper["slope"][:, None] * x, -np.inf)
     assert_weights(idata, "A", log_weights)
     uniforms = stream(seed_of(seed), "reweight", "A").random(16)

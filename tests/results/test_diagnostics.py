@@ -26,7 +26,7 @@ def test_pareto_k_has_the_right_sign_and_survives_awkward_weights(rng):
 @few_samples
 def test_the_advice_is_enough_to_pass():
     draws = {"mu": np.linspace(-0.1, 0.1, 64), "tau": np.full(64, 0.3)}
-    row = pr.diagnose(pr.reweight(draws, normal_model, normal_catalog(centres=[2], size=200))).loc["A"]
+    row = pr.diagnose(pr.reweight(draws, normal_model, normal_catalog(centres=[2], size=200), smooth=False)).loc["A"]
     assert not row["ok"] and "ESS" in row["reason"]
     needed = int(row["advice"].split()[2].replace(",", ""))
     assert pr.diagnose(pr.reweight(draws, normal_model, normal_catalog(centres=[2], size=needed))).loc["A", "ok"]
@@ -34,9 +34,8 @@ def test_the_advice_is_enough_to_pass():
 
 @few_samples
 def test_a_population_narrower_than_the_samples_resolve_is_flagged():
-    row = pr.diagnose(pr.reweight(normal_draws() | {"tau": np.full(256, 1e-3)}, normal_model, normal_catalog())).loc[
-        "B"
-    ]
+    draws = normal_draws() | {"tau": np.full(256, 1e-3)}
+    row = pr.diagnose(pr.reweight(draws, normal_model, normal_catalog(), smooth=False)).loc["B"]
     assert row["ess"] > 100 and not row["ok"] and "narrower" in row["advice"]
 
 
