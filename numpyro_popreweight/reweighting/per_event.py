@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,19 +51,20 @@ class Reweighted(NamedTuple):
     digests: dict[str, int]
 
 
-class Pass(NamedTuple):
+@dataclass(frozen=True)
+class Pass:
     """A table under the hyper draws that its event goes with."""
 
     weighed: Weighed
     hyper_draw: np.ndarray
     figures: dict[str, float]
 
-    @property
+    @cached_property
     def weights(self) -> np.ndarray:
         """The marginal weights."""
         return self.weighed.marginal.sum(0) / (self.weighed.marginal.sum() or np.nan)
 
-    @property
+    @cached_property
     def filled(self) -> np.ndarray:
         """The draws at which some row has weight."""
         return np.isfinite(self.weighed.log_evidence)
